@@ -1,0 +1,1 @@
+"""All that touches Ray: worker, supervisor, controller, collective backend and cluster."""

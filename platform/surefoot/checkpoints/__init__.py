@@ -1,0 +1,1 @@
+"""The checkpoint format. Only `codec` and `shards` need torch."""

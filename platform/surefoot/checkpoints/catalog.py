@@ -1,0 +1,145 @@
+"""A job's checkpoints and artifacts as files in its storage folder.
+
+    code.zip                          the uploaded code
+    checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
+    checkpoints/NAME/...              the files that the manifest lists
+    start/                            the checkpoint copied in for `start_from`, laid out likewise
+    artifacts.json                    the newest published contents of `run.output_dir`
+    blobs/                            those files' bytes, which checkpoints share
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from surefoot.storage import Storage
+
+FORMAT = 1
+CODE = "code.zip"
+START = "start"
+
+
+class InvalidCheckpoint(ValueError):
+    """A checkpoint's files are missing or damaged."""
+
+
+class StoredFile(BaseModel, frozen=True):
+    size: int
+    sha256: str
+
+
+class Artifact(StoredFile, frozen=True):
+    blob: str
+
+    @property
+    def location(self) -> str:
+        return f"blobs/{self.blob}"
+
+
+Artifacts = dict[str, Artifact]  # by path within `run.output_dir`
+ARTIFACTS = TypeAdapter(Artifacts)
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    name: str  # names sort from oldest to newest
+    step: int  # steps finished
+    created: float
+    reason: str
+    objects: list[str]  # the names given to `run.track`
+    files: dict[str, StoredFile]
+    artifacts: Artifacts
+
+    @property
+    def folder(self) -> str:
+        return f"checkpoints/{self.name}"
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+
+def write_file(job: Storage, path: str, data: bytes) -> StoredFile:
+    job.write(path, data)
+    return StoredFile(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+def read_file(job: Storage, path: str, expected: StoredFile) -> bytes:
+    try:
+        data = job.read(path)
+    except FileNotFoundError:
+        raise InvalidCheckpoint(f"{path} is missing") from None
+    if hashlib.sha256(data).hexdigest() != expected.sha256:
+        raise InvalidCheckpoint(f"{path} does not match its checksum")
+    return data
+
+
+def _checksum(body: object) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def write_manifest(job: Storage, folder: str, manifest: Manifest) -> None:
+    body = manifest.model_dump()
+    job.write(f"{folder}/manifest.json", json.dumps({**body, "checksum": _checksum(body)}).encode())
+
+
+def read_manifest(job: Storage, folder: str) -> Manifest:
+    """Raises FileNotFoundError if the checkpoint was never committed."""
+    path = f"{folder}/manifest.json"
+    try:
+        body = TypeAdapter(dict[str, object]).validate_json(job.read(path))
+        if body.pop("checksum", None) != _checksum(body):
+            raise InvalidCheckpoint(f"{path} does not match its checksum")
+        if body["format"] != FORMAT:
+            raise InvalidCheckpoint(f"{path} has format {body['format']}; upgrade Surefoot")
+        return Manifest.model_validate(body)
+    except ValidationError:
+        raise InvalidCheckpoint(f"{path} is not a whole manifest") from None
+
+
+def committed(job: Storage) -> Iterator[Manifest | InvalidCheckpoint]:
+    """Newest first, each committed checkpoint's manifest or why that cannot be read."""
+    for name in reversed(job.names("checkpoints")):
+        try:
+            yield read_manifest(job, f"checkpoints/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except InvalidCheckpoint as problem:
+            yield problem
+
+
+def list_checkpoints(job: Storage) -> list[Manifest]:
+    """Newest first. The files that the manifests list are not checked."""
+    return [found for found in committed(job) if isinstance(found, Manifest)]
+
+
+def copy_start(source: Storage, target: Storage, *, with_artifacts: bool) -> Manifest:
+    """Copy one job's newest valid checkpoint in as the start of another."""
+    problems = []
+    for manifest in list_checkpoints(source):
+        artifacts = manifest.artifacts if with_artifacts else {}
+        try:
+            for name, file in manifest.files.items():
+                target.write(f"{START}/{name}", read_file(source, f"{manifest.folder}/{name}", file))
+            for artifact in artifacts.values():
+                source.copy_to(artifact.location, target, artifact.location)
+        except (InvalidCheckpoint, FileNotFoundError) as problem:
+            problems.append(str(problem))
+            continue
+        manifest = manifest.model_copy(update={"artifacts": artifacts})
+        write_manifest(target, START, manifest)
+        return manifest
+    raise InvalidCheckpoint("; ".join(problems) or "it has no checkpoint")
+
+
+def write_artifacts(job: Storage, artifacts: Artifacts) -> None:
+    job.write("artifacts.json", ARTIFACTS.dump_json(artifacts))
+
+
+def list_artifacts(job: Storage) -> Artifacts:
+    try:
+        return ARTIFACTS.validate_json(job.read("artifacts.json"))
+    except FileNotFoundError:
+        return {}

@@ -1,0 +1,97 @@
+"""Lasting files, in a local folder or an object store."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+
+class Storage:
+    """A folder of files that appear whole or not at all. Paths are relative, with slashes."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        # Other processes write here too, so a remembered listing would be wrong.
+        self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+
+    def within(self, path: str) -> "Storage":
+        return Storage(f"{self.url}/{path}")
+
+    def job(self, job_id: str) -> "Storage":
+        return self.within(f"jobs/{job_id}")
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
+
+    def exists(self, path: str) -> bool:
+        return bool(self._fs.exists(f"{self._root}/{path}"))
+
+    def names(self, path: str) -> list[str]:
+        """What a folder holds; nothing if there is no such folder."""
+        try:
+            entries = self._fs.ls(f"{self._root}/{path}", detail=False)
+        except FileNotFoundError:
+            return []
+        return sorted(entry.rstrip("/").rpartition("/")[2] for entry in entries)
+
+    def open(self, path: str) -> BinaryIO:
+        return self._fs.open(f"{self._root}/{path}", "rb")
+
+    def read(self, path: str) -> bytes:
+        return self._fs.cat_file(f"{self._root}/{path}")
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        """Write a file that takes its name only if the block ends well."""
+        if self.local_path is None:
+            upload = self._fs.open(f"{self._root}/{path}", "wb", autocommit=False)
+            try:
+                with upload:
+                    yield upload
+                upload.commit()
+            except BaseException:
+                with suppress(Exception):
+                    upload.discard()
+                raise
+        else:
+            with _durably(self.local_path / path) as file:
+                yield file
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.create(path) as file:
+            file.write(data)
+
+    def copy_to(self, path: str, target: "Storage", target_path: str) -> None:
+        with self.open(path) as source, target.create(target_path) as file:
+            shutil.copyfileobj(source, file)
+
+    def remove(self, path: str = "") -> None:
+        """Delete a file or a folder, if it is there."""
+        with suppress(FileNotFoundError):
+            self._fs.rm(f"{self._root}/{path}".rstrip("/"), recursive=True)
+
+
+@contextmanager
+def _durably(target: Path) -> Iterator[BinaryIO]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

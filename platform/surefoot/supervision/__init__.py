@@ -1,0 +1,1 @@
+"""One job's supervisor: membership, deadlines and commits, free of Ray and torch."""

@@ -1,0 +1,1 @@
+"""The training library: what a script imports and a worker runs."""
