@@ -1,0 +1,178 @@
+"""What a job asks for. `surefoot.jobs.parsing` reads one from YAML or JSON."""
+
+import difflib
+import math
+import posixpath
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from surefoot.jobs.values import (
+    Line,
+    NotBool,
+    OneOrMore,
+    Params,
+    Seconds,
+    SecondsOrOff,
+    Text,
+    Variable,
+)
+
+MAX_WORKERS = 100_000
+
+WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS), NotBool]
+Priority = Annotated[int, Field(ge=-1_000_000, le=1_000_000), NotBool]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def nearest_key(cls, key: str) -> str | None:
+        matches = difflib.get_close_matches(key.lower(), cls.model_fields, n=1)
+        return matches[0] if matches else None
+
+
+class Workers(Section):
+    """Also written as one number, or as a range such as `1..4`."""
+
+    min: WorkerCount = 1
+    max: WorkerCount = 1
+
+    @staticmethod
+    def spelled_out(value: Any) -> Any:
+        if isinstance(value, str):
+            found = re.fullmatch(r"([0-9]{1,9})(?: *(?:\.\.|-|:) *([0-9]{1,9}))?", value.strip())
+            if found:
+                return {"min": int(found[1]), "max": int(found[2] or found[1])}
+        elif isinstance(value, int | float):
+            return {"min": value, "max": value}
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        value = cls.spelled_out(value)
+        if not isinstance(value, dict | Workers):
+            raise ValueError("write a number, a range such as 1..4, or {min: 1, max: 4}")
+        if isinstance(value, dict) and "min" in value:
+            return {"max": value["min"], **value}
+        return value
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is more than max ({self.max})")
+        return self
+
+    def __str__(self) -> str:
+        return str(self.min) if self.min == self.max else f"{self.min}..{self.max}"
+
+
+class Resources(Section):
+    """What each worker holds. The server fills in `gpu` and `cpu` where they are left out."""
+
+    gpu: Annotated[int, Field(ge=0, le=64), NotBool] | None = None
+    cpu: Annotated[float, Field(ge=0.01, le=4096), NotBool] | None = None
+    accelerator: Line | None = None
+    labels: dict[Line, Text] = {}
+
+    @property
+    def threads(self) -> int:
+        return max(1, math.floor(self.cpu or 1))
+
+
+class StartFrom(Section):
+    """Without `only`: all state and the data position. Also written as just the job."""
+
+    job: Line
+    only: Annotated[OneOrMore[Line], Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        return {"job": value} if isinstance(value, str) else value
+
+
+class CheckpointPolicy(Section):
+    every: SecondsOrOff = 60.0
+    every_steps: Annotated[int, Field(ge=1, le=2**53), NotBool] | None = None
+    keep: Annotated[int, Field(ge=1, le=1_000_000), NotBool] = 3
+
+    @model_validator(mode="before")
+    @classmethod
+    def _steps_replace_the_timer(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("every_steps") is not None:
+            return {"every": None, **value}
+        return value
+
+
+class JobSpec(Section):
+    """Durations are in seconds."""
+
+    entrypoint: Text
+    name: Annotated[Line, Field(max_length=200)] = Field(
+        default_factory=lambda valid: _default_name(valid.get("entrypoint", "job"))
+    )
+    kind: Literal["surefoot", "torchrun"] = "surefoot"
+    workers: Workers = Workers()
+    resources: Resources = Resources()
+    params: Params = {}
+    env: dict[Variable, Text] = {}
+    secrets: OneOrMore[Variable] = []
+    pip: OneOrMore[Line] = []
+    start_from: StartFrom | None = None
+    timeout: SecondsOrOff = None
+    seed: Annotated[int, Field(ge=0, le=2**63 - 1), NotBool] = 0
+    exact: bool = False
+    priority: Priority = 0
+    checkpoint: CheckpointPolicy = CheckpointPolicy()
+    heartbeat_timeout: Seconds = 10.0
+    step_timeout: Seconds = 300.0
+
+    @property
+    def script(self) -> str:
+        """The script's path within the uploaded code."""
+        return posixpath.normpath(_words(self.entrypoint)[0])
+
+    @property
+    def arguments(self) -> list[str]:
+        return _words(self.entrypoint)[1:]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections_take_defaults(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("entrypoint")
+    @classmethod
+    def _names_a_script(cls, entrypoint: str) -> str:
+        if re.match(r"\s*(python[0-9.]*\s+)?\S*\\", entrypoint):
+            raise ValueError("write the script's path with forward slashes")
+        words = _words(entrypoint)
+        if not words or not words[0].endswith(".py"):
+            raise ValueError("must start with a .py script, as in: train.py --width 256")
+        if posixpath.normpath(words[0]).startswith(("/", "../")):
+            raise ValueError("the script's path must be relative, and inside the uploaded code")
+        return entrypoint.strip()
+
+    @field_validator("secrets")
+    @classmethod
+    def _not_also_in_env(cls, names: list[str], info: Any) -> list[str]:
+        if both := sorted(set(names) & set(info.data.get("env", ()))):
+            raise ValueError(f"{', '.join(both)} is also under env; keep one of the two")
+        return list(dict.fromkeys(names))
+
+
+def _words(entrypoint: str) -> list[str]:
+    words = shlex.split(entrypoint.replace("\\\n", " "))
+    return words[1:] if words and re.fullmatch(r"python[0-9.]*", words[0]) else words
+
+
+def _default_name(entrypoint: str) -> str:
+    stem = posixpath.basename(_words(entrypoint)[0]).removesuffix(".py")
+    return "".join(filter(str.isprintable, stem))[:200].strip() or "job"
