@@ -1,0 +1,34 @@
+"""Column types that take whatever a user's script produces, in either database."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Dialect, Text, TypeDecorator
+
+
+def storable(text: str) -> str:
+    """PostgreSQL refuses NUL, and both databases refuse half a surrogate pair."""
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+class AnyText(TypeDecorator[str]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return None if value is None else storable(value)
+
+
+class AnyJson(TypeDecorator[Any]):
+    """Non-finite numbers come back as "NaN", "Infinity" and "-Infinity", so it is valid JSON."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        if value is None:
+            return None
+        return storable(json.dumps(value, ensure_ascii=False, default=str))
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else json.loads(value, parse_constant=str)

@@ -1,0 +1,80 @@
+"""Pages of jobs: filtered, searched and sorted."""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+from sqlalchemy import ColumnElement, Connection, func, literal, or_, select, tuple_
+
+from surefoot.jobs.states import State
+from surefoot.store.jobs import Job
+from surefoot.store.tables import jobs
+
+Sort = Literal[
+    "created_at", "-created_at", "name", "-name", "owner", "-owner", "state", "-state",
+    "priority", "-priority", "step", "-step",
+]  # fmt: skip
+
+
+class BadCursor(ValueError):
+    pass
+
+
+def list_jobs(
+    connection: Connection,
+    *,
+    states: Sequence[State] = (),
+    owner: str | None = None,
+    name: str | None = None,
+    search: str | None = None,
+    sort: Sort = "-created_at",
+    cursor: str | None = None,
+    limit: int = 100,
+) -> tuple[list[Job], str | None, int]:
+    """A page, the next page's cursor, and how many jobs match in all."""
+    filters: list[ColumnElement[bool]] = []
+    if states:
+        filters.append(jobs.c.state.in_(states))
+    if owner:
+        filters.append(jobs.c.owner == owner)
+    if name:
+        filters.append(jobs.c.name == name)
+    if search:
+        searched = (jobs.c.id, jobs.c.name, jobs.c.owner)
+        filters.append(or_(*(column.icontains(search, autoescape=True) for column in searched)))
+    total = connection.execute(select(func.count()).select_from(jobs).where(*filters)).scalar_one()
+
+    descending = sort.startswith("-")
+    key = [jobs.c[column] for column in dict.fromkeys([sort.lstrip("-"), "created_at", "id"])]
+    if cursor:
+        values = _decode(cursor, sort, [column.name for column in key])
+        last = tuple_(*(literal(v, c.type) for v, c in zip(values, key, strict=True)))
+        filters.append(tuple_(*key) < last if descending else tuple_(*key) > last)
+    query = select(jobs).where(*filters).order_by(*(c.desc() if descending else c for c in key))
+    rows = connection.execute(query.limit(limit + 1)).all()
+    following = None
+    if len(rows) > limit:
+        position = [sort, *(rows[limit - 1]._mapping[column] for column in key)]
+        following = base64.urlsafe_b64encode(json.dumps(position).encode()).decode()
+    return [Job.from_row(row) for row in rows[:limit]], following, total
+
+
+_KEY_TYPES: dict[str, TypeAdapter[Any]] = {
+    "created_at": TypeAdapter(Annotated[float, Field(allow_inf_nan=False)]),
+    "priority": TypeAdapter(Annotated[int, Field(ge=-(2**31), lt=2**31)]),
+    "step": TypeAdapter(Annotated[int, Field(ge=0, lt=2**63)]),
+    **dict.fromkeys(["id", "name", "owner"], TypeAdapter(str)),
+    "state": TypeAdapter(State),
+}
+
+
+def _decode(cursor: str, sort: Sort, columns: list[str]) -> list[Any]:
+    try:
+        made_for, *values = TypeAdapter(list[Any]).validate_json(base64.urlsafe_b64decode(cursor))
+        if made_for == sort:
+            return [_KEY_TYPES[c].validate_python(v) for c, v in zip(columns, values, strict=True)]
+    except ValueError:
+        pass
+    raise BadCursor("is not the `next` of a list with this sort order")

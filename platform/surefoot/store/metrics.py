@@ -1,0 +1,132 @@
+"""Metric points, packed by the block of steps they fall in.
+
+A row per point would take seconds to read at a million points, and SQLite would turn NaN into
+NULL. Each point carries the number of the write that set it, so a reader that remembers the job's
+`metric_count` can later ask for just the points that were added or overwritten since.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, func, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from surefoot.jobs.reports import MetricPoint
+from surefoot.store.columns import storable
+from surefoot.store.tables import metrics
+
+SYSTEM_PREFIX = "sys/"
+MAX_NAME = 256  # characters; PostgreSQL cannot index a key of any length
+MAX_LATEST = 64
+
+# These two are part of the database's format.
+BLOCK_STEPS = 256
+POINT = np.dtype([("step", "<i8"), ("value", "<f8"), ("time", "<f8"), ("number", "<i8")])
+
+Series = NDArray[np.void]  # of POINT, ordered by step
+
+
+def write_points(
+    connection: Connection, job_id: str, points: Sequence[MetricPoint], *, after: int
+) -> None:
+    """For `append_records`, which holds the job's lock and advances its count."""
+    blocks: defaultdict[tuple[str, int], list[Any]] = defaultdict(list)
+    for number, point in enumerate(points, start=after + 1):
+        key = _name(point), point.step // BLOCK_STEPS
+        blocks[key].append((point.step, point.value, point.time, number))
+    stored = _read_blocks(connection, job_id, list(blocks))
+    rows = []
+    for (name, block), new in blocks.items():
+        old = np.frombuffer(stored.get((name, block), b""), POINT)
+        newest_first = np.concatenate([old, np.array(new, POINT)])[::-1]
+        merged = newest_first[np.unique(newest_first["step"], return_index=True)[1]]
+        rows.append(
+            {
+                "job_id": job_id,
+                "name": name,
+                "block": block,
+                "first_number": int(merged["number"].min()),
+                "last_number": int(merged["number"].max()),
+                "points": merged.tobytes(),
+            }
+        )
+    dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
+    insert = dialect.insert(metrics)
+    replaced = {key: insert.excluded[key] for key in ("first_number", "last_number", "points")}
+    connection.execute(
+        insert.on_conflict_do_update(index_elements=metrics.primary_key, set_=replaced), rows
+    )
+
+
+def latest_values(latest: dict[str, Any], points: Sequence[MetricPoint]) -> dict[str, Any]:
+    """The last `[step, value]` written to each of a job's first few metrics, for lists of jobs."""
+    latest = dict(latest)
+    for point in points:
+        name = _name(point)
+        if name in latest or name == "loss" or len(latest) < MAX_LATEST:
+            latest[name] = [point.step, point.value]
+    return latest
+
+
+def read_metrics(
+    connection: Connection,
+    job_id: str,
+    names: Sequence[str] = (),
+    *,
+    system: bool = False,
+    after: int = 0,
+    upto: int | None = None,
+) -> dict[str, Series]:
+    """Points whose write numbers are in `(after, upto]`.
+
+    Without `names`, all series; Surefoot's own are among them only with `system`.
+    """
+    query = select(metrics.c.name, metrics.c.block, metrics.c.points)
+    query = query.where(metrics.c.job_id == job_id)
+    if names:
+        query = query.where(metrics.c.name.in_(names))
+    elif not system:
+        query = query.where(func.substr(metrics.c.name, 1, len(SYSTEM_PREFIX)) != SYSTEM_PREFIX)
+    if after:
+        query = query.where(metrics.c.last_number > after)
+    if upto is not None:
+        query = query.where(metrics.c.first_number <= upto)
+    blocks = defaultdict(list)
+    for name, _, points in sorted(connection.execute(query)):
+        blocks[name].append(points)
+    found = {}
+    for name, parts in blocks.items():
+        series = np.frombuffer(b"".join(parts), POINT)
+        if after or upto is not None:
+            numbers = series["number"]
+            series = series[(numbers > after) & (numbers <= (np.inf if upto is None else upto))]
+        if len(series):
+            found[name] = series
+    return found
+
+
+def metric_names(connection: Connection, job_id: str) -> list[str]:
+    query = select(metrics.c.name).where(metrics.c.job_id == job_id).distinct()
+    return sorted(connection.scalars(query))
+
+
+def _name(point: MetricPoint) -> str:
+    return storable(point.name[:MAX_NAME])
+
+
+def _read_blocks(
+    connection: Connection, job_id: str, keys: list[tuple[str, int]]
+) -> dict[tuple[str, int], bytes]:
+    found = {}
+    for start in range(0, len(keys), 500):  # a statement takes only so many parameters
+        some = keys[start : start + 500]
+        query = select(metrics.c.name, metrics.c.block, metrics.c.points).where(
+            metrics.c.job_id == job_id,
+            metrics.c.name.in_({name for name, _ in some}),
+            metrics.c.block.in_({block for _, block in some}),
+        )
+        found.update({(name, block): points for name, block, points in connection.execute(query)})
+    return found

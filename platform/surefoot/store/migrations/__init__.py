@@ -1,0 +1,1 @@
+"""Alembic migrations, which `Database` applies when it opens."""
