@@ -1,0 +1,93 @@
+"""A job's checkpoints and artifacts, in any state."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import StreamingResponse
+
+from surefoot.checkpoints import catalog
+from surefoot.storage import Storage
+from surefoot_api import schemas
+from surefoot_api.problems import reaching_storage
+from surefoot_api.service import AnyJob, Served
+
+router = APIRouter(tags=["Files"])
+
+_BYTES = "application/octet-stream"
+_DOWNLOAD: dict[str, Any] = {
+    "response_class": StreamingResponse,
+    "responses": {
+        200: {"content": {_BYTES: {}}, "description": "The file; its ETag is its SHA-256"}
+    },
+}
+
+
+@router.get("/jobs/{id}/checkpoints")
+def list_checkpoints(job: AnyJob, service: Served) -> schemas.Page[schemas.Checkpoint]:
+    """Newest first."""
+    with reaching_storage():
+        manifests = catalog.list_checkpoints(service.storage.job(job.id))
+    return schemas.Page(items=[schemas.Checkpoint.model_validate(found) for found in manifests])
+
+
+@router.get("/jobs/{id}/checkpoints/{name}/{path:path}", **_DOWNLOAD)
+def download_checkpoint_file(
+    job: AnyJob, service: Served, name: str, path: str
+) -> StreamingResponse:
+    folder = service.storage.job(job.id)
+    with reaching_storage():
+        # Only what a manifest lists is served, so the request's path never reaches storage.
+        for manifest in catalog.list_checkpoints(folder):
+            if manifest.name == name and path in manifest.files:
+                return _download(folder, f"{manifest.folder}/{path}", manifest.files[path])
+    raise HTTPException(404, f"The job has no checkpoint {name!r} with a file {path!r}.")
+
+
+@router.get("/jobs/{id}/artifacts")
+def list_artifacts(job: AnyJob, service: Served) -> schemas.Page[schemas.Artifact]:
+    """What the script has written to `run.output_dir`, as last published."""
+    with reaching_storage():
+        artifacts = catalog.list_artifacts(service.storage.job(job.id))
+    items = [
+        schemas.Artifact(path=path, size=artifact.size, sha256=artifact.sha256)
+        for path, artifact in sorted(artifacts.items())
+    ]
+    return schemas.Page(items=items)
+
+
+@router.get("/jobs/{id}/artifacts/{path:path}", **_DOWNLOAD)
+def download_artifact(job: AnyJob, service: Served, path: str) -> StreamingResponse:
+    folder = service.storage.job(job.id)
+    with reaching_storage():
+        if artifact := catalog.list_artifacts(folder).get(path):
+            return _download(folder, artifact.location, artifact, posixpath.basename(path))
+    raise HTTPException(404, f"The job has no artifact {path!r}.")
+
+
+def _download(
+    folder: Storage, location: str, stored: catalog.StoredFile, name: str | None = None
+) -> StreamingResponse:
+    try:
+        file = folder.open(location)
+    except FileNotFoundError:
+        raise HTTPException(
+            404, "The file was just replaced or removed; list them again."
+        ) from None
+
+    def chunks() -> Iterator[bytes]:
+        with file:
+            while chunk := file.read(1024 * 1024):
+                yield chunk
+
+    filename = quote(name or posixpath.basename(location), safe="")
+    headers = {
+        # Never shown in place: a page that a script wrote would run with the viewer's session.
+        "Content-Disposition": f"attachment; filename*=UTF-8''{filename}",
+        "X-Content-Type-Options": "nosniff",
+        "Content-Length": str(stored.size),
+        "ETag": f'"{stored.sha256}"',
+    }
+    return StreamingResponse(chunks(), headers=headers, media_type=_BYTES)

@@ -1,0 +1,43 @@
+"""What the routes work with, and how they ask for it."""
+
+import threading
+from typing import Annotated
+
+from fastapi import Depends, Path, Request
+
+from surefoot.settings import ServerSettings
+from surefoot.storage import Storage
+from surefoot.store.database import Database
+from surefoot.store.jobs import Job, get_job, resolve_job
+from surefoot.store.vault import Vault
+
+
+class Service:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.admin_tokens = [settings.home_token()]
+        if settings.token:
+            self.admin_tokens.append(settings.token.get_secret_value().strip())
+        self.vault = Vault(settings.encryption_key())
+        self.storage = Storage(settings.storage_url)
+        self.database = Database(settings.database_url)
+        # Set it to end the event streams, which would otherwise hold up a graceful shutdown.
+        self.closing = threading.Event()
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+def _job(
+    service: Served,
+    reference: Annotated[str, Path(alias="id", description="A job's id, name or id prefix")],
+) -> Job:
+    with service.database.read() as connection:
+        return get_job(connection, resolve_job(connection, reference))
+
+
+AnyJob = Annotated[Job, Depends(_job)]

@@ -1,0 +1,137 @@
+"""From a submitted form to a queued job. Whatever is refused leaves nothing behind."""
+
+import hashlib
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO
+
+from pydantic import TypeAdapter, ValidationError
+from sqlalchemy.exc import IntegrityError
+
+from surefoot.checkpoints import catalog
+from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec
+from surefoot.jobs.spec import JobSpec, Resources
+from surefoot.storage import Storage
+from surefoot.store import jobs
+from surefoot.store.snapshots import read_snapshot
+from surefoot_api.archives import repack
+from surefoot_api.problems import invalid, reaching_storage
+from surefoot_api.service import Service
+
+MAX_SECRETS_BYTES = MAX_SPEC_BYTES
+
+
+@dataclass(frozen=True)
+class Submission:
+    owner: str
+    spec: str | bytes
+    code: IO[bytes]
+    filename: str
+    secrets: str | bytes | None = field(repr=False)
+    idempotency_key: str | None
+
+
+def submit(service: Service, submission: Submission) -> jobs.Job:
+    spec = parse_spec(submission.spec)
+    secrets = _secrets(submission.secrets, spec)
+    with tempfile.TemporaryFile() as code:
+        repack(submission.code, submission.filename, spec.script, code, service.settings)
+        code.seek(0)
+        digest = hashlib.file_digest(code, "sha256")
+        digest.update(dump_spec(spec).encode())
+        request_hash = digest.hexdigest()
+        if earlier := _earlier(service, submission, request_hash):
+            return earlier
+
+        spec = _completed(service, spec)
+        job_id = jobs.new_job_id()
+        folder = service.storage.job(job_id)
+        try:
+            with reaching_storage():
+                _copy_start(service, spec, folder)
+                code.seek(0)
+                with folder.create(catalog.CODE) as stored:
+                    shutil.copyfileobj(code, stored)
+            with service.database.write() as connection:
+                job = jobs.create_job(
+                    connection,
+                    spec,
+                    owner=submission.owner,
+                    job_id=job_id,
+                    idempotency_key=submission.idempotency_key,
+                    request_hash=request_hash,
+                )
+                service.vault.write(connection, job_id, secrets)
+        except Exception as error:
+            with suppress(Exception):  # the first error is the one to report
+                folder.remove()
+            raced = isinstance(error, IntegrityError)
+            if raced and (earlier := _earlier(service, submission, request_hash)):
+                return earlier
+            raise
+    return job
+
+
+def _earlier(service: Service, submission: Submission, request_hash: str) -> jobs.Job | None:
+    if not submission.idempotency_key:
+        return None
+    with service.database.read() as connection:
+        job = jobs.find_submission(connection, submission.owner, submission.idempotency_key)
+    if job and job.request_hash != request_hash:
+        raise invalid("Idempotency-Key", f"was used for job {job.id}, with another spec or code")
+    return job
+
+
+def _secrets(text: str | bytes | None, spec: JobSpec) -> dict[str, str]:
+    if len(text or "") > MAX_SECRETS_BYTES:
+        raise invalid("secrets", f"are larger than {MAX_SECRETS_BYTES // 1024} KiB")
+    try:
+        values = TypeAdapter(dict[str, str]).validate_json(text or "{}")
+    except ValidationError:
+        raise invalid("secrets", 'must be a JSON object such as {"HF_TOKEN": "..."}') from None
+    if missing := [name for name in spec.secrets if not values.get(name)]:
+        raise invalid("secrets", f"no value was sent for {', '.join(missing)}")
+    if unlisted := [name[:80] for name in values if name not in spec.secrets]:
+        raise invalid("secrets", f"the spec does not list {', '.join(unlisted[:10])}")
+    if unusable := [name for name, value in values.items() if "\0" in value]:
+        raise invalid("secrets", f"the value of {', '.join(unusable)} holds a NUL")
+    return values
+
+
+def _completed(service: Service, spec: JobSpec) -> JobSpec:
+    """With the default resources filled in, and `start_from` naming its job by id."""
+    settings, start = service.settings, spec.start_from
+    with service.database.read() as connection:
+        view = read_snapshot(connection)
+        if start:
+            try:
+                start = start.model_copy(update={"job": jobs.resolve_job(connection, start.job)})
+            except (jobs.NoSuchJob, jobs.AmbiguousJob) as error:
+                raise invalid("start_from.job", str(error)) from None
+    has_gpus = any(node.gpus for node in view.nodes) if view else bool(settings.gpus)
+    defaults = {
+        "cpu": settings.default_cpu,
+        "gpu": int(has_gpus) if settings.default_gpu is None else settings.default_gpu,
+    }
+    resources = Resources.model_validate(defaults | spec.resources.model_dump(exclude_none=True))
+    return spec.model_copy(update={"resources": resources, "start_from": start})
+
+
+def _copy_start(service: Service, spec: JobSpec, folder: Storage) -> None:
+    if not (start := spec.start_from):
+        return
+    if spec.kind == "torchrun":
+        raise invalid("start_from", "a torchrun job loads its own checkpoints, so it cannot use it")
+    source = service.storage.job(start.job)
+    try:
+        manifest = catalog.copy_start(source, folder, with_artifacts=start.only is None)
+    except catalog.InvalidCheckpoint as error:
+        raise invalid("start_from.job", f"cannot start from {start.job}: {error}") from None
+    if unknown := [name for name in start.only or () if name not in manifest.objects]:
+        raise invalid(
+            "start_from.only",
+            f"job {start.job} did not track {', '.join(unknown)}; "
+            f"its checkpoint holds {', '.join(manifest.objects)}",
+        )
