@@ -54,6 +54,7 @@ jobs = Table(
     Column("error", AnyText),
     Column("workers", AnyJson, nullable=False, default=[]),  # the fields of each WorkerInfo
     Column("latest", AnyJson, nullable=False, default={}),  # metric name -> [step, value]
+    Column("notes", AnyJson, nullable=False, default={}),  # the fields of `control.Notes`
     # Records are numbered per job, under the lock on this row. So they commit in the order of
     # their numbers, which a database sequence does not promise, and a cursor never skips one.
     Column("event_count", BigInteger, nullable=False, default=0),
@@ -133,4 +134,5 @@ lease = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("holder", Text),  # the one controller that may act
     Column("expires_at", Double, nullable=False),
+    Column("installation", Text),  # tells this database's supervisors from others on one Ray
 )

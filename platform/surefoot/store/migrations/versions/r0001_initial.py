@@ -42,6 +42,7 @@ def upgrade() -> None:
         sa.Column("error", sa.Text),
         sa.Column("workers", sa.Text, nullable=False),
         sa.Column("latest", sa.Text, nullable=False),
+        sa.Column("notes", sa.Text, nullable=False),
         sa.Column("event_count", sa.BigInteger, nullable=False),
         sa.Column("log_count", sa.BigInteger, nullable=False),
         sa.Column("log_bytes", sa.BigInteger, nullable=False),
@@ -100,6 +101,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("holder", sa.Text),
         sa.Column("expires_at", sa.Double, nullable=False),
+        sa.Column("installation", sa.Text),
     )
     op.execute(cluster.insert().values(id=1))
     op.execute(lease.insert().values(id=1, expires_at=0))
