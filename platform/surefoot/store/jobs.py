@@ -172,7 +172,8 @@ def change_state(
         implied["queued_at"] = now
     values = _encoded({**implied, **columns, "state": state, "reason": reason})
     connection.execute(update(jobs).where(jobs.c.id == job_id).values(**values))
-    message = f"{state.capitalize()}: {reason.rstrip('.')}."
+    label = "" if reason.lower().startswith(state) else f"{state.capitalize()}: "
+    message = f"{label}{reason.rstrip('.')}."
     data = {"state": state, "previous": job.state}
     step = columns.get("step", job.step)
     append_records(connection, job_id, [Event(now, "state", message, step=step, data=data)])

@@ -1,0 +1,3 @@
+from surefoot_api.cli import main
+
+main()

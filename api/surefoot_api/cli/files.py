@@ -1,0 +1,63 @@
+"""The verbs for a job's files."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from surefoot_api.cli import output
+from surefoot_api.cli.options import ExitCode, JobArgument, JsonOption, connect
+
+
+def artifacts(job: JobArgument, as_json: JsonOption = False) -> None:
+    """List what a job wrote to run.output_dir."""
+    with connect() as client:
+        found = client.artifacts(job)
+    if as_json:
+        output.show_json(found)
+    else:
+        output.show_table(["PATH", "SIZE"], [(a["path"], decimal(a["size"])) for a in found])
+
+
+def checkpoints(job: JobArgument, as_json: JsonOption = False) -> None:
+    """List a job's checkpoints, newest first."""
+    with connect() as client:
+        found = client.checkpoints(job)
+    if as_json:
+        output.show_json(found)
+        return
+    rows = [
+        (c["name"], c["step"], output.local_time(c["created_at"]), decimal(c["size"]), c["reason"])
+        for c in found
+    ]
+    output.show_table(["NAME", "STEP", "SAVED", "SIZE", "REASON"], rows)
+
+
+def download(
+    job: JobArgument,
+    paths: Annotated[
+        list[str] | None, typer.Argument(help="Files or folders. Default: all.")
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Default: outputs/ and the job's id."),
+    ] = None,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Save this checkpoint, or `latest`, not the artifacts."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Save a job's artifacts, whatever its state."""
+    with connect() as client:
+        found = client.job(job)
+        folder = folder or Path("outputs", Path(found["id"]).name)
+        saved = client.download(found, folder, paths or (), checkpoint=checkpoint)
+    if not saved:
+        output.note("Error: The job has published nothing from run.output_dir yet.")
+        raise typer.Exit(ExitCode.ERROR)
+    if as_json:
+        output.show_json([str(path) for path in saved])
+    else:
+        output.say("\n".join(map(str, saved)))

@@ -1,0 +1,41 @@
+"""Files from the server, which appear whole and checked or not at all."""
+
+import hashlib
+import uuid
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
+
+from surefoot.client.errors import ClientError
+from surefoot.client.session import Session
+
+
+def select(wanted: list[str], available: list[str]) -> list[str]:
+    """Each wanted path is a file or a folder. With none, everything."""
+    chosen: dict[str, None] = {}
+    for want in wanted:
+        found = [path for path in available if PurePosixPath(path).is_relative_to(want)]
+        if not found:
+            listed = ", ".join(available[:10]) + (", ..." if available[10:] else "") or "none"
+            raise ClientError(f"The job has no file {want}. It has: {listed}")
+        chosen.update(dict.fromkeys(found))
+    return list(chosen) if wanted else available
+
+
+def fetch(session: Session, route: str, path: str, folder: Path) -> Path:
+    target = folder / path
+    if not target.resolve().is_relative_to(folder.resolve()):
+        raise ClientError(f"{path} would be written outside {folder}.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex[:12]}.part")
+    digest = hashlib.sha256()
+    try:
+        with session.open("GET", f"{route}/{quote(path)}") as response, draft.open("wb") as file:
+            for chunk in response.iter_bytes():
+                digest.update(chunk)
+                file.write(chunk)
+        if digest.hexdigest() not in response.headers.get("etag", ""):
+            raise ClientError(f"{path} does not match its checksum; it is damaged in storage.")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return target

@@ -1,0 +1,146 @@
+"""Finding a server and talking to it."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx2
+
+from surefoot.client.errors import ApiError, ClientError, Unreachable
+from surefoot.home import TOKEN_FILE, URL_FILE, find_home
+
+log = logging.getLogger("surefoot.client")
+
+# The server pings an idle stream well within this.
+_TIMEOUT = httpx2.Timeout(60, connect=10)
+
+
+class Session:
+    def __init__(self, url: str | None, token: str | None) -> None:
+        self._given_url = url or os.environ.get("SUREFOOT_URL")
+        self._given_token = token or os.environ.get("SUREFOOT_TOKEN")
+        self._home = find_home()
+        # A proxy from the environment cannot reach this machine's server, and would see the token.
+        direct = dict.fromkeys(["all://127.0.0.1", "all://localhost", "all://[::1]"])
+        self._http = httpx2.Client(timeout=_TIMEOUT, mounts=direct)
+        self.url, self._token = self._locate()
+
+    def _locate(self) -> tuple[str, str]:
+        local_url = self._read(URL_FILE).rstrip("/")
+        url = (self._given_url or local_url).strip().rstrip("/")
+        if not url:
+            raise Unreachable(
+                f"No server has run with the home folder {self._home}. Start one with "
+                "`surefoot server`, or set SUREFOOT_URL and SUREFOOT_TOKEN, or SUREFOOT_HOME."
+            )
+        if not url.startswith(("http://", "https://")):
+            raise ClientError(f"The server's URL must start with http:// or https://, not: {url}")
+        url = url.removesuffix("/api/v1")
+        # The home folder's token goes only to the server that wrote it.
+        token = (self._given_token or (self._read(TOKEN_FILE) if url == local_url else "")).strip()
+        if not token:
+            raise ClientError(f"Set SUREFOOT_TOKEN to a token for {url}.")
+        if not (token.isascii() and token.isprintable()):
+            raise ClientError("The token holds characters that no token has; copy it again.")
+        return url, token
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self._home / name).read_text().strip()
+        except (FileNotFoundError, PermissionError):
+            return ""
+
+    @contextmanager
+    def open(
+        self,
+        method: str,
+        path: str,
+        params: dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+        **options: Any,
+    ) -> Iterator[httpx2.Response]:
+        """A successful response whose body has not been read yet."""
+        try:
+            with self._http.stream(
+                method,
+                f"{self.url}/api/v1{path}",
+                params={key: value for key, value in (params or {}).items() if value is not None},
+                headers={"Authorization": f"Bearer {self._token}", **(headers or {})},
+                **options,
+            ) as response:
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except httpx2.InvalidURL as error:
+            raise ClientError(f"Cannot make a request to {self.url}: {error}") from None
+        except httpx2.TransportError as error:
+            cause = str(error) or type(error).__name__
+            raise Unreachable(f"No answer from the server at {self.url}: {cause}") from error
+
+    def call(
+        self, method: str, path: str, params: dict[str, Any] | None = None, **options: Any
+    ) -> Any:
+        with self.open(method, path, params, **options) as response:
+            response.read()
+        if response.status_code == 204:
+            return None
+        if response.headers.get("content-type") != "application/json":
+            raise ClientError(f"{self.url} does not answer like a Surefoot server.")
+        return response.json()
+
+    def pages(self, path: str, params: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+        params = dict(params or {})
+        while True:
+            page = self.call("GET", path, params)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            params["cursor"] = page["next"]
+
+    def relocate(self) -> None:
+        """A local server may have come back on another port."""
+        try:
+            self.url, self._token = self._locate()
+        except ClientError:
+            return  # it has not come back yet
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _refusal(self, response: httpx2.Response) -> ApiError:
+        response.read()
+        if response.headers.get("content-type") == "application/problem+json":
+            return ApiError(response.status_code, response.json())
+        detail = f"{self.url} answered {response.status_code} {response.reason_phrase}."
+        return ApiError(response.status_code, {"detail": detail})
+
+
+class Outage:
+    """Rides out a restart of the server or of its database, but not for ever."""
+
+    def __init__(self, session: Session, patience: float) -> None:
+        self._session = session
+        self._patience = patience
+        self._since: float | None = None
+
+    def over(self) -> None:
+        if self._since is not None:
+            log.warning("The server is back.")
+        self._since = None
+
+    def sit_out(self, error: ClientError) -> None:
+        """Wait a moment if trying again might help; otherwise raise the error."""
+        passing = isinstance(error, ApiError) and error.status in (502, 503, 504)
+        if not (passing or isinstance(error, Unreachable)):
+            raise error
+        if self._since is None:
+            self._since = time.monotonic()
+            log.warning("%s. Trying again.", str(error).rstrip("."))
+        lasted = time.monotonic() - self._since
+        if lasted >= self._patience:
+            raise error
+        time.sleep(min(2, 0.1 + lasted / 4))
+        self._session.relocate()
