@@ -1,0 +1,74 @@
+"""A snapshot goes in, and each job's allocation comes out with its reason.
+
+Nothing is remembered between calls. Room is planned as if leaving workers had gone, and handed
+over only once they have, so the same decision is made again until it can be carried out.
+"""
+
+from surefoot.scheduling import reasons, spare
+from surefoot.scheduling.admission import admit_all
+from surefoot.scheduling.model import Allocation, Snapshot
+from surefoot.scheduling.plan import Claim, Plan
+
+
+def schedule(snapshot: Snapshot) -> dict[str, Allocation]:
+    """By job id, with queued jobs in the order of the queue. Jobs that are stopping get none."""
+    plan = Plan(snapshot)
+    served = admit_all(plan)
+    spare.grow(plan)
+    spare.even_out(plan)
+    spare.ask_for_more(plan)
+    in_turn = dict.fromkeys([*served, *plan.claims])
+    return {c.job.id: _allocation(plan, c) for c in in_turn if c.job.status != "stopping"}
+
+
+def _allocation(plan: Plan, claim: Claim) -> Allocation:
+    job = claim.job
+    if not claim.admitted:
+        return Allocation(
+            {},
+            claim.reason,
+            requeue=claim.requeue,
+            promised=claim.promised,
+            demand=claim.demand,
+            keep=frozenset(plan.nodes[node].id for node in claim.keep),
+        )
+    nodes = _hand_over(plan, claim)
+    size = sum(nodes.values())
+    if job.status == "queued" and size < job.min:
+        return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True)
+    if size == claim.want:
+        capped = job.useful is not None and job.useful < job.max
+        return Allocation(nodes, reasons.has_all(job, size), satisfied=not capped)
+    return Allocation(
+        nodes,
+        reasons.has_some(job, size, claim.want, _why_no_more(plan, claim, size)),
+        yielded=claim.size < claim.kept,
+        demand=claim.demand,
+    )
+
+
+def _hand_over(plan: Plan, claim: Claim) -> dict[str, int]:
+    """As much of a job's planned room as can be used now."""
+    nodes = {}
+    for node, workers in sorted(claim.nodes.items()):
+        if (new := workers - claim.present.get(node, 0)) > 0:
+            ready = min(new, plan.ready_at_first.room_on(claim.shape, node))
+            plan.ready_at_first.take(claim.shape, node, ready)
+            workers -= new - ready
+        if workers:
+            nodes[plan.nodes[node].id] = workers
+    return nodes
+
+
+def _why_no_more(plan: Plan, claim: Claim, size: int) -> str:
+    if claim.size < claim.kept:
+        return f"it gives {reasons.count(claim.kept - claim.size, 'worker')} to {claim.yields_to}"
+    if size < claim.size:
+        return "it waits for other workers to leave"
+    if claim.demand:
+        return f"it waits for nodes for {claim.demand} more"
+    if claim.barred:
+        return f"it avoids {reasons.count(len(claim.barred), 'node')} where its workers failed"
+    if spare.is_settling(plan, claim):
+        return "it has just given workers to another job"
+    return "the cluster has no more to spare"
