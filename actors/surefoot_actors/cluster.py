@@ -1,0 +1,131 @@
+"""Starting, joining and looking at a Ray cluster. All of Ray's private calls are here.
+
+For a cluster of this machine alone, apply `loopback.loopback_env` before importing this module.
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import services, state
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.exceptions import RayError
+
+from surefoot.scheduling.model import Amount
+from surefoot_actors.controller.picture import RayNode
+
+NAMESPACE = "surefoot"
+
+# Gradients and state travel outside Ray's object store, which would take 30% of the memory.
+_OBJECT_STORE_BYTES = 256 * 1024 * 1024
+_SERVICE_LABEL = "surefoot/service"
+_HEAD_RESOURCE = "node:__internal_head__"
+
+
+class LocalNode(Node):
+    """Ray's processes on this machine. They die with the thread that starts them, however it ends.
+
+    Without an `address` they are a head. `worker_home` is the HOME of all but the head's own.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        address: str | None = None,
+        cpus: int | None = None,
+        gpus: int | None = None,
+        labels: Mapping[str, str] | None = None,
+        worker_home: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._worker_home = worker_home
+        self._unanswered = 0
+        params = RayParams(
+            gcs_address=address,
+            # Asked without an address, Ray finds its own by aiming a socket at a public one.
+            node_ip_address=services.get_node_ip_address(address),
+            temp_dir=str(folder),
+            num_cpus=cpus,
+            num_gpus=gpus,
+            labels=dict(labels or {}),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
+            no_monitor=True,
+            min_worker_port=0,
+            max_worker_port=0,
+            **options,
+        )
+        super().__init__(params, head=address is None, shutdown_at_exit=False, spawn_reaper=True)
+
+    def start_ray_processes(self) -> None:
+        if self._worker_home:
+            os.environ["HOME"] = self._worker_home
+        super().start_ray_processes()
+
+    def connect(self) -> None:
+        """Make this process a driver on this node."""
+        ray.init(
+            address=self.gcs_address,
+            namespace=NAMESPACE,
+            log_to_driver=False,
+            logging_level=logging.WARNING,
+            _temp_dir=self.get_temp_dir_path(),  # picks this node among those on the machine
+        )
+
+    def failure(self, patience: int) -> str | None:
+        """Why this node is of no more use, if it is not. Takes up to a second.
+
+        The head may leave `patience` calls in a row unanswered.
+        """
+        if dead := {name for name, _ in self.dead_processes()} & {"gcs_server", "raylet"}:
+            return f"Ray's {min(dead)} ended"
+        try:
+            self.get_gcs_client().internal_kv_exists(b"surefoot", None, timeout=1)
+            self._unanswered = 0
+        except (RayError, ConnectionError):
+            self._unanswered += 1
+        return "The Ray head does not answer" if self._unanswered > patience else None
+
+    def stop(self) -> None:
+        ray.shutdown()
+        self.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+
+
+def join(address: str, folder: Path) -> LocalNode:
+    """Add a node without resources to a cluster: a driver needs one beside it.
+
+    Ray Client would not, but it cannot see drains.
+    """
+    found = services.canonicalize_bootstrap_address(address)
+    return LocalNode(folder, address=found, cpus=0, gpus=0, labels={_SERVICE_LABEL: "true"})
+
+
+def look() -> list[RayNode]:
+    """The live nodes, but for those that `join` added."""
+    draining = state.state.get_draining_nodes()
+    available = state.available_resources_per_node()
+    found = []
+    for node in ray.nodes():
+        if node["Alive"] and _SERVICE_LABEL not in node["Labels"]:
+            total = node["Resources"]
+            free = available.get(node["NodeID"], total)
+            found.append(
+                RayNode(
+                    id=node["NodeID"],
+                    hostname=node["NodeManagerHostname"],
+                    address=node["NodeManagerAddress"],
+                    head=_HEAD_RESOURCE in total,
+                    draining=node["NodeID"] in draining,
+                    labels=node["Labels"],
+                    memory_bytes=int(total.get("memory", 0)),
+                    total=Amount(total.get("CPU", 0), total.get("GPU", 0)),
+                    free=Amount(free.get("CPU", 0), free.get("GPU", 0)),
+                )
+            )
+    return found

@@ -1,0 +1,70 @@
+"""The controller's process, which `surefoot server` starts and restarts.
+
+Standard input is a socket to the server. The settings arrive on it as one line of JSON, a byte
+goes back each second as a sign of life, and the controller ends at once when it closes.
+"""
+
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from surefoot.scheduling.settings import ControllerSettings
+from surefoot.settings import ServerSettings
+from surefoot_actors.controller.watch import Watch
+from surefoot_actors.loopback import loopback_env
+
+SESSIONS_KEPT = 2  # of Ray's earlier ones, for their logs
+
+
+def main() -> int:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s controller: %(message)s")
+    logging.getLogger("surefoot_actors").setLevel(logging.INFO)
+    line = socket.socket(fileno=os.dup(0))
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)  # Ray's processes must not hold the line open
+    settings = ServerSettings(**json.loads(line.makefile().readline()))
+    # Workers on embedded Ray inherit this environment, and need no admin token or database URL.
+    for name in ServerSettings.model_fields:
+        os.environ.pop(f"SUREFOOT_{name.upper()}", None)
+    watch = Watch(line)
+
+    with FileLock(settings.home / "controller.lock"), _scratch(settings.home / "ray") as folder:
+        scratch, real_home = Path(folder), str(Path.home())
+        watch.clean_up = lambda: shutil.rmtree(scratch, ignore_errors=True)
+        if settings.ray_address is None:
+            os.environ.pop("RAY_ADDRESS", None)
+            os.environ.update(loopback_env(scratch))
+            # Ray would start an idle process for each CPU, and no worker could use one.
+            os.environ.setdefault("RAY_enable_worker_prestart", "0")
+            os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
+        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+
+        from surefoot_actors.controller.service import run  # which imports Ray
+
+        return run(settings, ControllerSettings(), watch, scratch, real_home)
+
+
+def _scratch(lasting: Path) -> tempfile.TemporaryDirectory[str]:
+    """A short path that leads to Ray's folder, since a socket's whole name has about 100 bytes."""
+    lasting.mkdir(mode=0o700, exist_ok=True)
+    for session in sorted(lasting.glob("session_2*"))[:-SESSIONS_KEPT]:
+        shutil.rmtree(session, ignore_errors=True)
+    left_behind = lasting / "scratch"
+    if left_behind.is_symlink() and (left_behind / "ray").resolve() == lasting.resolve():
+        shutil.rmtree(left_behind.readlink(), ignore_errors=True)
+    left_behind.unlink(missing_ok=True)
+    scratch = tempfile.TemporaryDirectory(prefix="sf-", dir="/tmp")
+    Path(scratch.name, "ray").symlink_to(lasting)
+    left_behind.symlink_to(scratch.name)
+    return scratch
+
+
+if __name__ == "__main__":
+    sys.exit(main())

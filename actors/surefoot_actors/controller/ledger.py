@@ -1,0 +1,168 @@
+"""The controller's writes. Each is one transaction under the lease, and reads its job afresh."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+
+from surefoot.jobs.reports import Event, Launch, Record
+from surefoot.jobs.states import ACTIVE, State
+from surefoot.scheduling.model import Allocation
+from surefoot.scheduling.reasons import count
+from surefoot.scheduling.view import ClusterView
+from surefoot.settings import ServerSettings
+from surefoot.store import control
+from surefoot.store.control import Lease, LeaseLost, OpenJob
+from surefoot.store.database import Database
+from surefoot.store.jobs import change_state, update_job
+from surefoot.store.records import append_records
+from surefoot.store.snapshots import write_snapshot
+from surefoot.store.vault import UnreadableSecrets, Vault
+from surefoot_actors.controller.verdicts import Verdict, sentences
+
+log = logging.getLogger(__name__)
+
+OUTAGE = (OperationalError, InterfaceError, InternalError, PoolTimeout)
+
+
+class Ledger:
+    """`jobs` holds every queued or active job, as last read or written."""
+
+    def __init__(self, database: Database, lease: Lease, settings: ServerSettings) -> None:
+        self.jobs: dict[str, OpenJob] = {}
+        self._database, self._lease, self._settings = database, lease, settings
+        self._vault = Vault(settings.encryption_key())
+
+    def refresh(self, *, all_rows: bool = False) -> bool:
+        """Returns whether anything had changed."""
+        with self._database.read() as connection:
+            before, self.jobs = (
+                self.jobs,
+                control.read_open_jobs(connection, {} if all_rows else self.jobs),
+            )
+        return len(before) != len(self.jobs) or any(
+            before.get(job_id) is not job for job_id, job in self.jobs.items()
+        )
+
+    def start(self, seen: OpenJob, nodes: dict[str, int]) -> Launch | None:
+        """Number the job's next attempt, unless a user has changed it since it was scheduled."""
+        job_id, now, launch = seen.row.id, time.time(), None
+        with self._lease.write() as connection:
+            job = control.read_job(connection, job_id, lock=True)
+            if job is None or job.row.event_count != seen.row.event_count:
+                return None
+            try:
+                secrets = self._vault.read(connection, job_id)
+            except UnreadableSecrets as problem:
+                reason = "Its secrets cannot be read"
+                change_state(connection, job_id, State.FAILED, reason, error=str(problem))
+            else:
+                attempt, settings = job.row.attempt + 1, self._settings
+                notes = replace(job.notes, nodes=nodes, since=now, counted_at=now, requeue=None)
+                where = f"{count(sum(nodes.values()), 'worker')} on {count(len(nodes), 'node')}"
+                columns = {"attempt": attempt, "acked": 0, "notes": notes.column()}
+                change_state(connection, job_id, State.STARTING, f"Given {where}", **columns)
+                launch = Launch(
+                    job_id, attempt, job.row.spec, settings.storage_url, settings.cache_dir, secrets
+                )
+            job = control.read_job(connection, job_id)
+        self._remember(job_id, job)
+        return launch
+
+    def reallocate(self, job: OpenJob, allocation: Allocation) -> None:
+        """Stored before it is ordered, so that the next controller goes on from the same orders."""
+        before, after = sum(job.notes.nodes.values()), sum(allocation.nodes.values())
+        if allocation.requeue:
+            notes, message = replace(job.notes, requeue=allocation.reason), allocation.reason
+        else:
+            notes = replace(job.notes, nodes=allocation.nodes)
+            change = f"now gives it {count(after, 'worker')}, not {before}"
+            if before == after:
+                change = "moves some of its workers to other nodes"
+            message = f"The scheduler {change}. {allocation.reason}"
+        data = {"workers": after, "nodes": allocation.nodes}
+        event = Event(time.time(), "scheduled", message, step=job.row.step, data=data)
+        self.settle(
+            job.row.id,
+            job.row.attempt,
+            lambda now: Verdict(now.row.state, now.row.reason, {"notes": notes.column()}),
+            [event],
+        )
+
+    def settle(
+        self,
+        job_id: str,
+        attempt: int,
+        decide: Callable[[OpenJob], Verdict | None],
+        records: Sequence[Record] = (),
+    ) -> None:
+        """Store the records together with the verdict on an attempt, or neither."""
+        try:
+            self._settle(job_id, attempt, decide, records)
+        except (*OUTAGE, LeaseLost):
+            raise
+        except Exception as error:
+            # One record that the database refuses must not hold up all that follow it.
+            log.exception("Could not store the records of job %s", job_id)
+            lost = f"{count(len(records), 'record')} of logs and metrics could not be stored"
+            warning = Event(time.time(), "warning", f"{lost}: {type(error).__name__}.")
+            self._settle(job_id, attempt, decide, [warning])
+
+    def explain_waiting(self, allocations: Mapping[str, Allocation]) -> None:
+        reasons = {}
+        for job_id, allocation in allocations.items():
+            job = self.jobs.get(job_id)
+            if job and job.row.state == State.QUEUED and not allocation.nodes:
+                reason = sentences(job.notes.requeue, allocation.reason)
+                if reason != job.row.reason:
+                    reasons[job_id] = reason
+        if reasons:
+            with self._lease.write() as connection:
+                control.explain_waiting(connection, reasons)
+        for job_id, reason in reasons.items():
+            job = self.jobs[job_id]
+            self.jobs[job_id] = replace(job, row=replace(job.row, reason=reason))
+
+    def warn_active_jobs(self, message: str) -> None:
+        with self._lease.write() as connection:
+            for job in control.read_open_jobs(connection, self.jobs).values():
+                if job.row.state in ACTIVE:
+                    append_records(connection, job.row.id, [Event(time.time(), "warning", message)])
+
+    def publish(self, view: ClusterView) -> None:
+        with self._lease.write() as connection:
+            write_snapshot(connection, view)
+
+    def _settle(
+        self,
+        job_id: str,
+        attempt: int,
+        decide: Callable[[OpenJob], Verdict | None],
+        records: Sequence[Record],
+    ) -> None:
+        with self._lease.write() as connection:
+            job = control.read_job(connection, job_id, lock=True)
+            current = job and job.row.state in ACTIVE and job.row.attempt == attempt
+            if job and current and (verdict := decide(job)):
+                cap = self._settings.max_log_bytes
+                append_records(connection, job_id, records, max_log_bytes=cap)
+                _carry_out(connection, job, verdict)
+                job = control.read_job(connection, job_id)
+        self._remember(job_id, job)
+
+    def _remember(self, job_id: str, job: OpenJob | None) -> None:
+        if job:
+            self.jobs[job_id] = job
+        else:
+            self.jobs.pop(job_id, None)
+
+
+def _carry_out(connection: Connection, job: OpenJob, verdict: Verdict) -> None:
+    if verdict.state == job.row.state:
+        update_job(connection, job.row.id, reason=verdict.reason, **verdict.columns)
+    else:
+        change_state(connection, job.row.id, verdict.state, verdict.reason, **verdict.columns)

@@ -1,0 +1,117 @@
+"""The controller's life: reach Ray, wait for the lease, turn until told to stop."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from surefoot.home import lasting_secret
+from surefoot.scheduling.settings import ControllerSettings
+from surefoot.settings import ServerSettings
+from surefoot.store.control import Lease, LeaseLost
+from surefoot.store.database import Database
+from surefoot_actors import cluster
+from surefoot_actors.controller.ledger import OUTAGE, Ledger
+from surefoot_actors.controller.loop import Controller
+from surefoot_actors.controller.watch import Watch
+
+log = logging.getLogger(__name__)
+
+RETRY = 0.5
+CONNECT = 60.0
+
+
+def run(
+    settings: ServerSettings, tuning: ControllerSettings, watch: Watch, scratch: Path, home: str
+) -> int:
+    """Returns the exit status. `home` is the user's own, which workers on embedded Ray get."""
+    database = Database(settings.database_url)
+    lease = Lease(database, lasting_secret(settings.home / "server.id")[:16], tuning.lease_time)
+    watch.explain = lambda trouble: lease.explain_absence(f"{trouble}; the server is trying again")
+    os.chdir(scratch)  # Ray puts its driver's folder on every worker's import path
+    address, folder, deadline = settings.ray_address, scratch / "ray", time.monotonic() + CONNECT
+    late = f"Ray at {address} does not answer" if address else "Ray did not start"
+    watch.trouble = lambda: late if time.monotonic() > deadline else None
+    try:
+        if address:
+            node = cluster.join(address, folder)
+        else:
+            cpus, gpus = settings.cpus, settings.gpus
+            node = cluster.LocalNode(folder, cpus=cpus, gpus=gpus, worker_home=home)
+        node.connect()
+    except ValueError as error:
+        log.error("Ray cannot start with these settings: %s", error)
+        return os.EX_CONFIG
+    except Exception as error:
+        trouble = f"Ray cannot be reached: {str(error).strip().splitlines()[0].rstrip('.')}"
+        watch.explain(trouble)
+        log.error("%s", trouble)
+        return 1
+
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    # To end costs nothing beside a cluster, but embedded Ray would take the training with it.
+    watch.trouble = lambda: node.failure(patience=10 if address else 300)
+    try:
+        if _wait_for(lease, stop):
+            ledger = Ledger(database, lease, settings)
+            _turn_until(stop, ledger, Controller(ledger, lease, tuning), embedded=not address)
+    except LeaseLost as lost:
+        log.error("Stepping down: %s", lost)
+        return 1
+    finally:
+        watch.trouble = lambda: None
+        node.stop()
+    # Only now, when nothing can still be running on embedded Ray.
+    with suppress(*OUTAGE):
+        lease.release()
+    return 0
+
+
+def _wait_for(lease: Lease, stop: threading.Event) -> bool:
+    said = False
+    while not stop.is_set():
+        with suppress(*OUTAGE):
+            if lease.try_to_take():
+                log.info("In charge of this database's jobs")
+                return True
+            if not said:
+                log.info("Standing by: another server is in charge of this database's jobs")
+                said = True
+        time.sleep(RETRY)
+    return False
+
+
+def _turn_until(
+    stop: threading.Event, ledger: Ledger, controller: Controller, *, embedded: bool
+) -> None:
+    down_since: float | None = None
+    while True:
+        if stop.is_set():
+            if not embedded or (controller.closing and not controller.running):
+                return
+            controller.closing = True
+        began, pause = time.monotonic(), RETRY
+        try:
+            if down_since is not None:
+                ledger.refresh(all_rows=True)  # a commit that seemed to fail may have gone through
+                ledger.warn_active_jobs(
+                    f"The database was out of reach for {began - down_since:.0f} s. Training went "
+                    "on, and its logs and metrics follow."
+                )
+                log.info("The database is back")
+                down_since = None
+            pause = controller.turn()
+        except OUTAGE as error:
+            if down_since is None:
+                log.warning("The database is out of reach; jobs train on. %s", error)
+                down_since = began
+        except LeaseLost:
+            raise
+        except Exception:
+            log.exception("A turn failed, and will be tried again")
+        time.sleep(pause)

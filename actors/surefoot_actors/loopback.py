@@ -1,0 +1,28 @@
+"""The settings that keep a local Ray on loopback. Ray reads some of them as it is imported."""
+
+import secrets
+import site
+from pathlib import Path
+
+
+def loopback_env(scratch: Path) -> dict[str, str]:
+    """The environment for every process of one private cluster, to be set before `import ray`.
+
+    Left alone, a Ray head calls cloud metadata addresses and a statistics host, even with usage
+    statistics and its dashboard off, and probes a public address to learn its own. `scratch` must
+    be private, and short enough for the names of sockets within it.
+    """
+    home = scratch / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # with this, no cloud is looked for
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: the node is 127.0.0.1
+        "RAY_TMPDIR": str(scratch),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    }

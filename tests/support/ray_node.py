@@ -1,0 +1,16 @@
+"""One Ray node, which lives until its standard input closes. `clusters.RayCluster` runs it."""
+
+import json
+import sys
+from pathlib import Path
+
+from surefoot_actors.cluster import LocalNode
+
+options = json.loads(sys.argv[1])
+node = LocalNode(Path(options.pop("folder")), **options)
+raylet = node.all_processes["raylet"][0].process
+print(
+    json.dumps({"id": node.node_id, "address": node.gcs_address, "raylet": raylet.pid}), flush=True
+)
+sys.stdin.read()
+node.stop()
