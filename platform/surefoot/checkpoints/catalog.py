@@ -1,11 +1,11 @@
 """A job's checkpoints and artifacts as files in its storage folder.
 
-    code.zip                          the uploaded code
-    checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
-    checkpoints/NAME/...              the files that the manifest lists
-    start/                            the checkpoint copied in for `start_from`, laid out likewise
-    artifacts.json                    the newest published contents of `run.output_dir`
-    blobs/                            those files' bytes, which checkpoints share
+code.zip                          the uploaded code
+checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
+checkpoints/NAME/...              the files that the manifest lists
+start/                            the checkpoint copied in for `start_from`, laid out likewise
+artifacts.json                    the newest published contents of `run.output_dir`
+blobs/                            those files' bytes, which checkpoints share
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from surefoot.storage import Storage
 FORMAT = 1
 CODE = "code.zip"
 START = "start"
+METRICS = "metrics.json"  # in a checkpoint: the points that had not reached the database yet
 
 
 class InvalidCheckpoint(ValueError):
@@ -122,7 +123,9 @@ def copy_start(source: Storage, target: Storage, *, with_artifacts: bool) -> Man
         artifacts = manifest.artifacts if with_artifacts else {}
         try:
             for name, file in manifest.files.items():
-                target.write(f"{START}/{name}", read_file(source, f"{manifest.folder}/{name}", file))
+                target.write(
+                    f"{START}/{name}", read_file(source, f"{manifest.folder}/{name}", file)
+                )
             for artifact in artifacts.values():
                 source.copy_to(artifact.location, target, artifact.location)
         except (InvalidCheckpoint, FileNotFoundError) as problem:

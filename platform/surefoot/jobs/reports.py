@@ -32,12 +32,16 @@ class Launch:
 class Orders:
     """What the job should look like now."""
 
-    nodes: dict[str, int]  # node id -> workers; the supervisor starts, replaces and retires to match
+    nodes: dict[
+        str, int
+    ]  # node id -> workers; the supervisor starts, replaces and retires to match
     acked: int = 0  # records up to this number are in the store, and are not sent again
     # "checkpoint" stops at a step boundary once the state is saved, and trains on if it cannot be.
     # "cancel" tries the same for a few seconds, then stops regardless.
     stop: Stop | None = None
-    draining: frozenset[str] = frozenset()  # nodes that were given notice; leave them out of `nodes`
+    draining: frozenset[str] = (
+        frozenset()
+    )  # nodes that were given notice; leave them out of `nodes`
     released: int = -1
 
 

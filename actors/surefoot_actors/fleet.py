@@ -1,0 +1,114 @@
+"""A supervisor's workers, as Ray actors that it owns and that die with it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from surefoot.jobs.reports import Launch
+from surefoot.supervision import messages as m
+from surefoot.supervision.actions import Cause
+from surefoot_actors.worker import WorkerActor
+
+_POLL_SECONDS = 30.0
+_PIP_SECONDS = 3600
+
+
+@dataclass
+class _Handle:
+    actor: Any
+    posted: int = 0  # the number of its last batch
+    mail: list[m.Message] = field(default_factory=list)  # from number `first` on
+    first: int = 0
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    watcher: asyncio.Task[None] | None = None
+
+
+class RayFleet:
+    def __init__(
+        self,
+        launch: Launch,
+        exited: Callable[[str, Cause, str], None],
+        cannot_start: Callable[[str, str], None],
+    ) -> None:
+        self._launch = launch
+        self._exited = exited
+        self._cannot_start = cannot_start
+        self._handles: dict[str, _Handle] = {}
+
+    def start(self, worker: str, node: str) -> None:
+        spec = self._launch.spec
+        environment: dict[str, Any] = {}
+        if spec.pip:
+            environment = {
+                "pip": list(spec.pip),
+                "env_vars": self._launch.worker_env,  # pip's own settings are under HOME
+                "config": {"setup_timeout_seconds": _PIP_SECONDS},
+            }
+        actor = WorkerActor.options(  # type: ignore[attr-defined]
+            num_cpus=spec.resources.cpu or 1,
+            num_gpus=spec.resources.gpu or 0,
+            runtime_env=environment,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        ).remote()
+        running = actor.run.remote(self._launch, worker, ray.get_runtime_context().current_actor)
+        self._handles[worker] = handle = _Handle(actor)
+        handle.watcher = asyncio.ensure_future(self._watch(worker, running))
+
+    def send(self, worker: str, message: m.Message) -> None:
+        if handle := self._handles.get(worker):
+            handle.mail.append(message)
+            handle.arrived.set()
+
+    def kill(self, worker: str) -> None:
+        if handle := self._handles.get(worker):
+            self.send(worker, m.Leave())  # for one on a frozen node, should it wake
+            # `ray.kill` waits for the cluster's answer.
+            asyncio.get_running_loop().run_in_executor(None, ray.kill, handle.actor)
+
+    def is_new(self, worker: str, number: int) -> bool:
+        handle = self._handles.get(worker)
+        if handle is None:
+            return True
+        fresh, handle.posted = number > handle.posted, max(number, handle.posted)
+        return fresh
+
+    async def mail(self, worker: str, received: int) -> list[m.Message]:
+        handle = self._handles.get(worker)
+        if handle is None:
+            return [m.Leave()]
+        del handle.mail[: received - handle.first]
+        handle.first = received
+        if not handle.mail:
+            handle.arrived.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(handle.arrived.wait(), _POLL_SECONDS)
+        return list(handle.mail)
+
+    async def _watch(self, worker: str, running: Any) -> None:
+        try:
+            await running
+        except exceptions.RuntimeEnvSetupError as error:
+            self._cannot_start(worker, str(error))
+            cause, why = _explain(error)
+        except exceptions.RayError as error:
+            cause, why = _explain(error)
+        self.kill(worker)  # it may only be out of reach
+        del self._handles[worker]
+        self._exited(worker, cause, why)
+
+
+def _explain(error: exceptions.RayError) -> tuple[Cause, str]:
+    text = str(error)
+    if isinstance(error, exceptions.OutOfMemoryError) or "running low on memory" in text:
+        return "memory", "its node ran out of memory, and Ray ended it."
+    if isinstance(error, exceptions.RayTaskError):
+        return "crashed", f"it could not start.\n{text}"
+    if isinstance(error, exceptions.ActorDiedError) and "Worker exit type" in text:
+        return "crashed", "its process died, as from a signal, a crash or a lack of memory."
+    return "node", "its node is gone, or out of reach."

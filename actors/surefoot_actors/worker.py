@@ -1,0 +1,58 @@
+"""The worker as a Ray actor: one per GPU, or per share of CPUs."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from surefoot.jobs.reports import Launch
+from surefoot.supervision import messages as m
+from surefoot.workers import process
+from surefoot.workers.main import Host, Worker
+
+if TYPE_CHECKING:
+    from surefoot.training.transport import Transport
+
+
+class _RayWire:
+    """Calls are numbered, so one that is made again after a network fault counts once."""
+
+    def __init__(self, supervisor: Any, worker: str) -> None:
+        self._supervisor = supervisor
+        self._worker = worker
+        self._sent = 0
+        self._received = 0
+
+    def send(self, messages: list[m.Message]) -> None:
+        self._sent += 1
+        self._call(self._supervisor.post, self._sent, messages)
+
+    def receive(self) -> list[m.Message]:
+        messages = self._call(self._supervisor.poll, self._received)
+        self._received += len(messages)
+        return messages
+
+    def _call(self, method: Any, *arguments: Any) -> Any:
+        while True:
+            try:
+                return ray.get(method.remote(self._worker, *arguments))
+            except ActorUnavailableError:
+                time.sleep(0.2)
+            except RayError:
+                process.end()
+
+
+def _new_group(name: str, rank: int, size: int) -> "Transport":
+    from surefoot_actors.collective import new_group  # it loads torch
+
+    return new_group(name, rank, size)
+
+
+@ray.remote(max_restarts=0, enable_task_events=False)
+class WorkerActor:
+    def run(self, launch: Launch, name: str, supervisor: Any) -> None:
+        """Never returns. Being the actor's only task, the script gets the main thread."""
+        gpus = ",".join(map(str, ray.get_gpu_ids())) or None
+        host = Host(_RayWire(supervisor, name), ray.util.get_node_ip_address(), gpus, _new_group)
+        Worker(launch, name, host).run()

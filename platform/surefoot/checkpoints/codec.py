@@ -1,0 +1,209 @@
+"""Training state as JSON plus tensors, with no pickle.
+
+JSON's own scalars and lists stand for themselves. Every other value is an object with one key that
+names its type. Checkpoints hold this form, so a tag may be added but never changed.
+"""
+
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+_COLLECTIONS: dict[str, Any] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
+
+
+class UnsupportedState(ValueError):
+    """A value that the codec has no form for."""
+
+
+@dataclass
+class Encoder:
+    """Turns values into JSON trees that point into `tensors`."""
+
+    copy: bool = False  # keep private copies, so that training may go on while they are written
+    tensors: list[Tensor] = field(default_factory=list)
+    # Each source stays referenced, or its address could come back as another tensor's.
+    _seen: dict[tuple[Any, ...], tuple[int, Tensor]] = field(default_factory=dict)
+
+    def encode(self, value: Any, path: str) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if kind in (Tensor, torch.nn.Parameter):
+            return self._tensor(value.detach(), path)
+        if kind is list:
+            return [self.encode(item, f"{path}[{i}]") for i, item in enumerate(value)]
+        if kind in _COLLECTIONS.values():
+            return {_TAGS[kind]: self.encode(list(value), path)}
+        if kind in _MAPPINGS.values():
+            return {_TAGS[kind]: self._items(value, path)}
+        return self._uncommon(value, path)
+
+    def _items(self, mapping: Any, path: str) -> list[Any]:
+        return [
+            [self.encode(key, f"a key of {path}"), self.encode(item, f"{path}[{key!r}]")]
+            for key, item in mapping.items()
+        ]
+
+    def _uncommon(self, value: Any, path: str) -> Any:
+        kind = type(value)
+        if kind is deque:
+            return {"deque": [self.encode(list(value), path), value.maxlen]}
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return {"defaultdict": [self._items(value, path), value.default_factory.__name__]}
+        if kind is bytes:
+            return {"bytes": self._raw(value)}
+        if kind is complex:
+            return {"complex": self.encode([value.real, value.imag], path)}
+        if kind is range:
+            return {"range": [value.start, value.stop, value.step]}
+        if kind is torch.dtype:
+            return {"dtype": str(value).removeprefix("torch.")}
+        if kind is torch.device:
+            return {"device": value != CPU}
+        if isinstance(value, PurePath):
+            return {"path": str(value)}
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
+            shape = list(value.shape) if kind is np.ndarray else None
+            return {"numpy": [self._raw(value.tobytes()), value.dtype.str, shape]}
+        raise UnsupportedState(
+            f"{path} is a {kind.__module__}.{kind.__qualname__}, which Surefoot cannot save. Keep "
+            "state in tensors, arrays, numbers, strings and plain containers of them."
+        )
+
+    def _raw(self, data: bytes) -> int:
+        self.tensors.append(as_tensor(data))
+        return len(self.tensors) - 1
+
+    def _tensor(self, tensor: Tensor, path: str) -> Any:
+        if tensor.layout == torch.sparse_coo:
+            parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+            return {"sparse": self.encode(parts, path)}
+        if tensor.layout == torch.sparse_csr:
+            return {"csr": self._tensor(tensor.to_sparse_coo(), path)}
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+            raise UnsupportedState(f"{path} is neither a dense nor a sparse COO or CSR tensor.")
+        if tensor.is_complex():
+            return {"as_complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
+        # Memory order is kept because it decides which kernel runs, and so the last bits.
+        order = None if tensor.is_contiguous() else list(tensor.dim_order())
+        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if key not in self._seen:
+            self._seen[key] = len(self.tensors), tensor
+            stored = tensor if order is None else tensor.permute(order)
+            self.tensors.append(stored.contiguous().to(CPU, copy=self.copy))
+        return {"tensor": [self._seen[key][0], order, tensor.device != CPU]}
+
+
+class Decoder:
+    """Rebuilds values. Tensors that were on an accelerator go to `device`; tied ones stay tied."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device = CPU) -> None:
+        self._tensors = tensors
+        self._device = device
+        self._built: dict[int, Tensor] = {}
+        self._readers: dict[str, Callable[[Any], Any]] = {
+            "float": float,
+            "tensor": self._tensor,
+            "sparse": self._sparse,
+            "csr": lambda body: self.decode(body).to_sparse_csr(),
+            "as_complex": lambda body: torch.view_as_complex(self.decode(body)),
+            "deque": lambda body: deque(self.decode(body[0]), body[1]),
+            "defaultdict": lambda body: defaultdict(_FACTORIES[body[1]], self.decode(body[0])),
+            "bytes": lambda body: as_bytes(self._tensors[body]),
+            "complex": lambda body: complex(*self.decode(body)),
+            "range": lambda body: range(*body),
+            "dtype": lambda body: getattr(torch, body),
+            "device": lambda body: device if body else CPU,
+            "path": Path,
+            "numpy": self._numpy,
+        }
+
+    def decode(self, tree: Any) -> Any:
+        if isinstance(tree, list):
+            return [self.decode(item) for item in tree]
+        if not isinstance(tree, dict):
+            return tree
+        ((tag, body),) = tree.items()
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(self.decode(body)))
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](self.decode(body))
+        return self._readers[tag](body)
+
+    def _tensor(self, body: list[Any]) -> Tensor:
+        index, order, accelerated = body
+        if index not in self._built:
+            tensor = self._tensors[index].to(self._device if accelerated else CPU)
+            if order is not None:
+                tensor = tensor.permute([order.index(axis) for axis in range(len(order))])
+            self._built[index] = tensor
+        return self._built[index]
+
+    def _sparse(self, body: list[Any]) -> Tensor:
+        indices, values, shape, coalesced = self.decode(body)
+        return torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=coalesced, check_invariants=False
+        )
+
+    def _numpy(self, body: list[Any]) -> Any:
+        index, dtype, shape = body
+        flat = self._tensors[index].numpy().view(dtype)
+        return flat[0] if shape is None else flat.reshape(shape).copy()
+
+
+def as_tensor(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()
+
+
+def save_tensors(tensors: Sequence[Tensor], first: int = 0) -> bytes:
+    """A safetensors file whose keys count up from `first`."""
+    seen: set[int] = set()
+    named = {}
+    for index, tensor in enumerate(tensors, first):
+        # safetensors refuses two views of one allocation.
+        address = tensor.untyped_storage().data_ptr()
+        named[str(index)] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return safetensors.torch.save(named)
+
+
+def load_tensors(data: bytes) -> list[Tensor]:
+    named = safetensors.torch.load(data)
+    return [named[key] for key in sorted(named, key=int)]
+
+
+def pack(value: Any, path: str) -> bytes:
+    """A small value as one string of bytes: a line of JSON, then its tensors."""
+    encoder = Encoder()
+    line = json.dumps(encoder.encode(value, path)).encode()
+    return line + b"\n" + (save_tensors(encoder.tensors) if encoder.tensors else b"")
+
+
+def unpack(data: bytes, device: torch.device = CPU) -> Any:
+    line, _, rest = data.partition(b"\n")
+    return Decoder(load_tensors(rest) if rest else [], device).decode(json.loads(line))

@@ -1,0 +1,57 @@
+"""A job's whole state at one moment, as a checkpoint stores it and a joining worker receives it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.checkpoints import catalog
+from surefoot.checkpoints.codec import CPU, Decoder, load_tensors, save_tensors
+from surefoot.storage import Storage
+
+STATE = "state.json"
+# Bounds the extra memory that writing takes, and how long one call holds the interpreter.
+SHARD_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    parts: dict[str, Any]  # encoded, and decoded one by one so that each can choose its device
+    tensors: list[Tensor]
+
+    def part(self, name: str, device: torch.device = CPU) -> Any:
+        return Decoder(self.tensors, device).decode(self.parts[name])
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        """`STATE`, then the tensors in order."""
+        yield STATE, json.dumps(self.parts, allow_nan=False).encode()
+        first = size = shard = 0
+        for end, tensor in enumerate(self.tensors, 1):
+            size += tensor.nbytes
+            if size >= SHARD_BYTES or end == len(self.tensors):
+                yield (
+                    f"tensors-{shard:05}.safetensors",
+                    save_tensors(self.tensors[first:end], first),
+                )
+                first, size, shard = end, 0, shard + 1
+
+    @classmethod
+    def from_files(cls, files: Iterable[bytes]) -> "Snapshot":
+        contents = iter(files)
+        parts = json.loads(next(contents))
+        return cls(parts, [tensor for data in contents for tensor in load_tensors(data)])
+
+    @classmethod
+    def read(cls, job: Storage, folder: str, manifest: catalog.Manifest) -> "Snapshot":
+        """Raises `InvalidCheckpoint` unless every file matches its checksum."""
+        names = [STATE, *sorted(name for name in manifest.files if name.endswith(".safetensors"))]
+        return cls.from_files(
+            catalog.read_file(job, f"{folder}/{name}", manifest.files[name]) for name in names
+        )

@@ -1,0 +1,47 @@
+"""What the supervisor's pure core asks its shell to do."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from surefoot.supervision.messages import Message
+
+# Why a worker was lost. The first three are its own doing, and count against the job.
+Cause = Literal["crashed", "memory", "stuck", "node", "silent", "unreachable", "refused"]
+
+
+@dataclass(frozen=True)
+class Start:
+    worker: str
+    node: str
+
+
+@dataclass(frozen=True)
+class Send:
+    worker: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Kill:
+    worker: str
+
+
+@dataclass(frozen=True)
+class Tell:
+    """An event, which the shell dates."""
+
+    kind: str
+    message: str
+    worker: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+Action = Start | Send | Kill | Tell
+
+
+@dataclass(frozen=True)
+class Outcome:
+    phase: Literal["stopped", "succeeded", "failed"]
+    reason: str
+    digest: str | None = None
+    error: str | None = None

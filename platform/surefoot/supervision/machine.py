@@ -1,0 +1,87 @@
+"""What the supervisor's state machines share: messages and the time go in, actions come out."""
+
+from abc import ABC, abstractmethod
+
+from surefoot.jobs.reports import Launch, Orders
+from surefoot.supervision import messages as m
+from surefoot.supervision.actions import Action, Cause, Outcome
+from surefoot.supervision.deadlines import Deadlines
+from surefoot.supervision.roster import Roster, Status, Worker
+from surefoot.supervision.setbacks import Setbacks
+
+ABRUPT_GRACE = 3.0  # seconds for a worker to hand in its last lines when nothing else is owed
+
+
+class Machine(ABC):
+    """Reads no clock and does no I/O. Call `advance` after any input, and a few times a second."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.spec = launch.spec
+        self.roster = Roster(launch.attempt)
+        self.deadlines = Deadlines(
+            self.spec.heartbeat_timeout, self.spec.step_timeout, bool(self.spec.resources.gpu)
+        )
+        self.setbacks = Setbacks()
+        self.members: list[Worker] = []  # the first leads
+        self.outcome: Outcome | None = None
+        self.breakpoint: int | None = None
+        self._advanced: float | None = None
+
+    def order(self, orders: Orders) -> None:
+        self.roster.order(orders)
+
+    def hear(self, now: float, name: str, message: m.Message) -> None:
+        worker = self.roster.workers.get(name)
+        if worker is None or not worker.present:
+            return
+        worker.heard = now
+        if isinstance(message, m.Hello):
+            self.roster.greet(now, worker, message)
+        elif isinstance(message, m.Beat):
+            self.deadlines.observe(now, worker, message)
+        elif isinstance(message, m.Notice) and not self.roster.under_notice(worker):
+            worker.noticed = True
+            text = f"Worker {name} was sent SIGTERM, and will leave."
+            self.roster.tell("drain", text, name, node=worker.node)
+        self._hear(now, worker, message)
+
+    def exited(self, now: float, name: str, cause: Cause, why: str) -> None:
+        if (worker := self.roster.workers.get(name)) is not None:
+            if worker.present:
+                self._lose(now, worker, "node" if self.roster.under_notice(worker) else cause, why)
+            del self.roster.workers[name]
+
+    def advance(self, now: float) -> list[Action]:
+        gap = 0.0 if self._advanced is None else now - self._advanced
+        if gap > self.spec.heartbeat_timeout / 4:  # the silence was this process's own
+            for worker in self.roster.present():
+                worker.heard = min(now, worker.heard + gap)
+                worker.ticked = min(now, worker.ticked + gap)
+        self._advanced = now
+        if self.outcome is None:
+            self._advance(now)
+        self.roster.sweep(now)
+        actions, self.roster.actions = self.roster.actions, []
+        return actions
+
+    def end(self, now: float, outcome: Outcome, grace: float = ABRUPT_GRACE) -> None:
+        if self.outcome is None:
+            self.outcome, self.members, self.breakpoint = outcome, [], None
+            cause = "finished" if outcome.phase == "succeeded" else "stop"
+            for worker in self.roster.present():
+                own = grace if worker.status is Status.MEMBER else ABRUPT_GRACE
+                self.roster.dismiss(now, worker, cause, own)
+
+    @property
+    @abstractmethod
+    def reason(self) -> str:
+        """What a job that has not ended is doing."""
+
+    @abstractmethod
+    def _hear(self, now: float, worker: Worker, message: m.Message) -> None: ...
+
+    @abstractmethod
+    def _lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None: ...
+
+    @abstractmethod
+    def _advance(self, now: float) -> None: ...

@@ -1,0 +1,206 @@
+"""The shell around a job's state machine: it carries messages, and keeps records and files."""
+
+import time
+from typing import Protocol
+
+from surefoot.jobs.reports import Event, Launch, LogLine, Orders, Report
+from surefoot.supervision import messages as m
+from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
+from surefoot.supervision.backlog import Backlog
+from surefoot.supervision.keeper import Committed, Keeper, Superseded
+from surefoot.supervision.machine import Machine
+from surefoot.supervision.membership import Membership
+from surefoot.supervision.roster import Status
+
+TICK = 0.05  # seconds between calls to `tick`
+_STORAGE_GRACE = 30.0  # how long a job that has failed or stopped waits for its last commits
+
+
+class Fleet(Protocol):
+    """Runs worker processes. No call blocks. Each exit comes back through `Supervisor.exited`."""
+
+    def start(self, worker: str, node: str) -> None: ...
+
+    def send(self, worker: str, message: m.Message) -> None: ...
+
+    def kill(self, worker: str) -> None: ...
+
+
+class Supervisor:
+    """To be called from one thread."""
+
+    def __init__(self, launch: Launch, fleet: Fleet) -> None:
+        self.machine: Machine = Membership(launch)
+        self.traces: dict[int, dict[str, int]] = {}
+        self._fleet = fleet
+        self._backlog = Backlog()
+        self._keeper = Keeper(launch)
+        self._entries: dict[int, m.Entry] = {}
+        self._published: m.Published | None = None
+        self._restored: m.Restored | None = None
+        self._storage_failing = False
+        self._ended_at: float | None = None
+        self._total_steps: int | None = None
+        self._useful_workers: int | None = None
+
+    def sync(self, orders: Orders) -> Report:
+        self.machine.order(orders)
+        self.tick()
+        machine, outcome = self.machine, self.machine.outcome
+        records, more = self._backlog.after(orders.acked)
+        final = outcome if outcome and not more and self._is_over(outcome) else None
+        step = machine.setbacks.step
+        if outcome is None:
+            started = any(member.admitted for member in machine.members)
+            phase, reason = ("running" if started else "starting"), machine.reason
+        else:
+            phase = "running" if machine.setbacks.has_stepped else "starting"
+            reason = outcome.reason if final else f"Ending. {outcome.reason}"
+        return Report(
+            phase=final.phase if final else phase,  # type: ignore[arg-type]
+            reason=reason,
+            step=step,
+            total_steps=step if final and final.phase == "succeeded" else self._total_steps,
+            workers=machine.roster.describe(machine.members[0].id if machine.members else None),
+            useful_workers=self._useful_workers,
+            avoid=machine.roster.avoided(time.monotonic()),
+            digest=final and final.digest,
+            error=final and final.error,
+            records=records,
+            more=more,
+            breakpoint=machine.breakpoint,
+        )
+
+    def _is_over(self, outcome: Outcome) -> bool:
+        if self.machine.roster.workers:
+            return False
+        self._ended_at = self._ended_at or time.monotonic()
+        if not self._keeper.busy and self._keeper.unpublished is None:
+            return True
+        return outcome.phase != "succeeded" and time.monotonic() - self._ended_at > _STORAGE_GRACE
+
+    def hear(self, name: str, messages: list[m.Message]) -> None:
+        worker, now = self.machine.roster.workers.get(name), time.monotonic()
+        for message in messages:
+            if worker is not None and worker.status is not Status.KILLED:
+                self.machine.hear(now, name, message)
+                self._handle(name, message)
+            elif isinstance(message, m.Records):  # an evicted worker's last words, and no more
+                for record in message.items:
+                    if isinstance(record, LogLine):
+                        self._backlog.add(record)
+        if worker is None:
+            self._fleet.send(name, m.Leave())
+        self._act()
+
+    def exited(self, name: str, cause: Cause, why: str) -> None:
+        self.machine.exited(time.monotonic(), name, cause, why)
+        self._act()
+
+    def tick(self) -> None:
+        while not self._keeper.results.empty():
+            self._after_storing(self._keeper.results.get())
+        self._act()
+
+    def close(self) -> None:
+        self._keeper.close()
+
+    def _handle(self, name: str, message: m.Message) -> None:
+        roster = self.machine.roster
+        match message:
+            case m.Records():
+                for record in message.items:
+                    self._backlog.add(record)
+            case m.Beat(in_step=True) if roster.workers[name].admitted:
+                self._note_loop(message)
+            case m.Keys():
+                for peer in message.to:
+                    self._fleet.send(peer, message)
+            case m.Entry() | m.Cursor() if roster.workers[name].present:
+                if isinstance(message, m.Entry):
+                    self._entries[message.call] = message
+                for worker in roster.having(Status.STARTING, Status.READY):
+                    if worker.hello is not None and worker.id != name:
+                        self._fleet.send(worker.id, message)
+            case m.Published() if self._published is None or message.stamp > self._published.stamp:
+                self._publish(message)
+            case m.Restored():
+                self._note_restore(message)
+            case m.Saved():
+                self._keeper.commit(message, self._backlog.metrics())
+            case m.NotSaved():
+                self._after_storing(message)
+            case m.Trace():
+                self.traces[message.step] = message.checksums
+
+    def _note_loop(self, beat: m.Beat) -> None:
+        self._total_steps, useful = beat.total_steps, beat.micro_batches
+        most = self.machine.spec.workers.max
+        if useful is not None and useful != self._useful_workers and useful < most:
+            text = (
+                f"A step has {useful} micro-batches, so only that many of the {most} workers asked "
+                "for can be used. Lower micro_batch_size, or raise batch_size."
+            )
+            self._tell(Tell("warning", text))
+        self._useful_workers = useful
+
+    def _publish(self, published: m.Published) -> None:
+        if self._restored is not None and self._restored.invalid:
+            self._keeper.passed_over(self._restored.checkpoint or "", published.stamp)
+        self._published, self._restored = published, None
+        self._keeper.publish(published)
+        for worker in self.machine.roster.present():
+            if worker.hello is not None:
+                self._fleet.send(worker.id, published)
+
+    def _note_restore(self, restored: m.Restored) -> None:
+        self._restored = restored
+        for problem in restored.invalid:
+            self._tell(Tell("checkpoint_invalid", f"A checkpoint was passed over: {problem}."))
+        if restored.checkpoint is not None:
+            text = f"Resuming from the checkpoint at step {restored.step}."
+            self._tell(Tell("resumed", text, data={"checkpoint": restored.checkpoint}))
+
+    def _after_storing(self, result: Committed | m.NotSaved | Superseded) -> None:
+        if isinstance(result, Superseded):
+            outcome = Outcome("stopped", "A later attempt at this job has taken over.")
+            self.machine.end(time.monotonic(), outcome)
+            return
+        if isinstance(result, m.NotSaved):
+            asked = result.asked
+            if not self._storage_failing or asked is not None:
+                text = f"No checkpoint was saved, and the last one stays: {result.reason}."
+                self._tell(Tell("storage_failed", text))
+        else:
+            manifest, asked = result.saved.manifest, result.saved.asked
+            if self._storage_failing:
+                self._tell(Tell("storage_recovered", "Checkpoints are being saved again."))
+            self.machine.setbacks.checkpoint(manifest.step)
+            data = {"name": manifest.name, "bytes": manifest.size, "seconds": result.saved.seconds}
+            text = f"Saved a checkpoint at step {manifest.step} ({manifest.reason})."
+            self._backlog.add(Event(time.time(), "checkpoint", text, None, manifest.step, data))
+        self._storage_failing = isinstance(result, m.NotSaved)
+        if asked is not None and isinstance(self.machine, Membership):
+            self.machine.saved(asked, committed=not self._storage_failing)
+
+    def _act(self) -> None:
+        for action in self.machine.advance(time.monotonic()):
+            match action:
+                case Start():
+                    self._fleet.start(action.worker, action.node)
+                case Kill():
+                    self._fleet.kill(action.worker)
+                case Tell():
+                    self._tell(action)
+                case Send(message=m.Begin(founder=founder)):
+                    if founder:  # what was recorded after the checkpoint will be done again
+                        self._entries.clear()
+                    known = [self._published] if self._published and not founder else []
+                    for message in (*self._entries.values(), *known, action.message):
+                        self._fleet.send(action.worker, message)
+                case Send():
+                    self._fleet.send(action.worker, action.message)
+
+    def _tell(self, tell: Tell) -> None:
+        step = self.machine.setbacks.step
+        self._backlog.add(Event(time.time(), tell.kind, tell.message, tell.worker, step, tell.data))

@@ -1,0 +1,171 @@
+"""One `step.backward`: compute this worker's micro-batches, reduce, and commit once all agree."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.training import tree
+from surefoot.training.buffers import Buffers
+from surefoot.training.data import Batch
+from surefoot.training.errors import TrainingError
+from surefoot.training.nested import copy_to
+from surefoot.training.outcomes import Outcome, means
+from surefoot.training.reducers import Reducer
+from surefoot.training.seeding import derive, reseed
+from surefoot.training.state import State
+from surefoot.training.team import Note, Team
+
+# Besides the buckets, a micro-batch gives strays, terms of the buffers' means, and buffer values.
+Extras = list[dict[str, Tensor]]
+
+
+def _add_extras(left: Extras, right: Extras) -> Extras:
+    return [
+        tree.add_named(left[0], right[0]),
+        tree.add_named(left[1], right[1]),
+        right[2] | left[2],
+    ]
+
+
+@dataclass
+class Backward:
+    """Nothing that the script can see changes before `commit`, so `work` may be run again."""
+
+    state: State
+    team: Team
+    reducer: Reducer
+    batch: Batch
+    seed: int
+    ordinal: int  # which `backward` of the step this is
+    loss_fn: Callable[..., Any]
+    carry: bool
+    scaler: Any
+
+    def __post_init__(self) -> None:
+        self._buffers = Buffers(self.state.tracked.buffers)
+        # The total weight is known only afterwards, so losses are divided by a guess and the sum
+        # is corrected. A close guess keeps float16 in range, and a right one saves a pass.
+        scale = self.state.position.weight_scales.get(self.ordinal, 1.0)
+        self._guess = sum(self.batch.sizes) * scale
+        self._double = False
+        if (
+            self.scaler is not None
+        ):  # it sets itself up on first use, which an idle worker needs too
+            self.scaler.scale(torch.zeros((), device=self.state.device))
+
+    def work(self) -> Note:
+        parameters = self.reducer.parameters.values()
+        self.reducer.begin()
+        held = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            return self._compute_and_reduce()
+        finally:
+            for parameter, gradient in zip(parameters, held, strict=True):
+                parameter.grad = gradient
+
+    def _compute_and_reduce(self) -> Note:
+        shares = self.team.shares(len(self.batch.sizes))
+        share = shares[self.team.rank]
+        extras, outcomes, carries = tree.Partials(_add_extras), [], {}
+        for number in share:
+            self.team.check()
+            outcome, more = self._micro_batch(number, last=number == share[-1])
+            extras.push(number, more)
+            if outcome is not None:
+                outcomes.append(outcome)
+                if self.carry:
+                    carries[self._carry_key(number)] = copy_to(outcome.carry, self.state.device)
+        with self.team.pulse.doing("compute"):
+            # On CUDA this also waits for the kernels, which is not time spent in communication.
+            rows = [outcome.row() for outcome in outcomes]
+        self.reducer.reduce(shares)
+        used = self.reducer.used
+        unused = sum(1 << i for i, name in enumerate(self.reducer.parameters) if name not in used)
+        facts = {"rows": rows, "unused": f"{unused:x}", "double": self._double}
+        wanted = carries or any(any(value) for _, _, value in extras.pieces)
+        return Note(facts, (extras.pieces, carries) if wanted else None)
+
+    def _carry_key(self, number: int) -> tuple[int, int, int]:
+        return self.ordinal, number, self.batch.sizes[number]
+
+    def _micro_batch(self, number: int, last: bool) -> tuple[Outcome | None, Extras]:
+        device, position = self.state.device, self.state.position
+        with self.team.pulse.doing("data"):
+            arguments = [copy_to(self.batch.micro_batch(number), device)]
+            if self.carry:
+                arguments.append(copy_to(position.carry.get(self._carry_key(number)), device))
+        outcome = None
+        with self.team.pulse.doing("compute"), torch.enable_grad():
+            try:
+                reseed(derive(self.seed, "loss", position.step, self.ordinal, number), device)
+                outcome, loss = self._read(self.loss_fn(*arguments), self.batch.sizes[number])
+                strays = self.reducer.add(number, loss, last)
+            finally:
+                weight = outcome.weight if outcome else 0.0
+                terms, values = self._buffers.take(weight)
+        return outcome, [strays, terms, values] if weight else [strays, {}, {}]
+
+    def _read(self, result: Any, samples: int) -> tuple[Outcome | None, Tensor | None]:
+        """The outcome, and what to call `backward` on."""
+        if result is None:
+            return None, None
+        named = result if isinstance(result, Mapping) else {"loss": result}
+        loss = named.get("loss")
+        outcome = Outcome.of(named, samples, self.carry, "loss_fn")
+        if not outcome.weight:
+            return outcome, None
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TrainingError(
+                "loss_fn must return the micro-batch's mean loss as a tensor of one element, or a "
+                f'dict with that under "loss", or None; its loss was of {got}.'
+            )
+        self._double = loss.dtype == torch.float64
+        if not loss.requires_grad:
+            return outcome, None
+        loss = (loss if self._double else loss.float()) * (outcome.weight / self._guess)
+        return outcome, loss if self.scaler is None else self.scaler.scale(loss)
+
+    def commit(self, notes: list[Note]) -> tuple[Tensor, dict[str, float], float]:
+        """Returns the mean loss, the means of all scalars, and the total weight."""
+        position = self.state.position
+        rows = [row for note in notes for row in note.facts["rows"]]
+        weight = sum(weight for weight, _ in rows)
+        unused = -1
+        for note in notes:
+            unused &= int(note.facts["unused"], 16)
+        used = {name for i, name in enumerate(self.reducer.parameters) if not unused >> i & 1}
+
+        pieces: list[tree.Piece[Extras]] = []
+        for note in notes:
+            if note.payload is not None:
+                pieces += note.payload[0]
+                position.carry.update(note.payload[1])
+        strays, sums, firsts = tree.total(self._cover(pieces), _add_extras)
+        with torch.no_grad():
+            self.reducer.commit(used, strays, self._guess / weight if weight else 1.0)
+        self._buffers.commit(sums, firsts, weight)
+        if weight:  # a power of two, which changes no bit of the result
+            exponent = round(math.log2(weight / sum(self.batch.sizes)))
+            position.weight_scales[self.ordinal] = 2.0**exponent
+
+        scalars = means(rows)
+        dtype = torch.float64 if any(note.facts["double"] for note in notes) else torch.float32
+        loss = torch.tensor(scalars.get("loss", math.nan), dtype=dtype, device=self.state.device)
+        return loss, scalars, weight
+
+    def _cover(self, pieces: list[tree.Piece[Extras]]) -> list[tree.Piece[Extras]]:
+        """Put in empty leaves for the workers that had nothing to send."""
+        covered, leaf = [], 0
+        for piece in pieces:
+            covered += [(empty, 1, [{}, {}, {}]) for empty in range(leaf, piece[0])]
+            covered.append(piece)
+            leaf = piece[0] + piece[1]
+        end = len(self.batch.sizes) if pieces else 1
+        return covered + [(empty, 1, [{}, {}, {}]) for empty in range(leaf, end)]

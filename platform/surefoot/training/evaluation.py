@@ -1,0 +1,118 @@
+"""One `run.evaluate`: share out the micro-batches, and give every worker the same means."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+
+from surefoot.training.buffers import Buffers
+from surefoot.training.data import Batching, Source
+from surefoot.training.errors import TrainingError
+from surefoot.training.indexed import IndexedSource
+from surefoot.training.nested import checksum, copy_to
+from surefoot.training.outcomes import Outcome, Row, means
+from surefoot.training.seeding import derive, reseed
+from surefoot.training.state import State
+from surefoot.training.streams import StreamSource
+from surefoot.training.team import Note, Team
+
+
+@dataclass
+class Evaluation:
+    state: State
+    team: Team
+    batching: Batching
+    seed: int
+    fn: Callable[..., Any]
+    carry: bool
+    most_steps: int | None = None
+    # Kept across a failure, so that only the lost worker's part is done twice.
+    _rows: dict[tuple[int, int], Row | None] = field(default_factory=dict)
+
+    def work(self) -> Note:
+        team, mine, crc = self.team, [], 0
+        buffers = Buffers(self.state.tracked.buffers)
+        carries: dict[int, Any] = {}
+        with self._eval_mode(), closing(self._source()) as source:
+            for offset in range(self.most_steps) if self.most_steps else count():
+                team.check()
+                with team.pulse.doing("data"):
+                    batch = source.batch(0, offset)
+                crc = checksum(batch.checksum, crc) if batch.checksum else crc
+                for number in self._share(offset, len(batch.sizes)):
+                    if self.carry or (offset, number) not in self._rows:
+                        with team.pulse.doing("data"):
+                            samples = copy_to(batch.micro_batch(number), self.state.device)
+                        with team.pulse.doing("compute"):
+                            self._run(samples, batch.sizes[number], offset, number, carries)
+                            buffers.take(0.0)
+                    if row := self._rows[offset, number]:
+                        mine.append((offset, number, row))
+                if batch.ends_epoch:
+                    break
+        return Note({"rows": mine, "stream": crc})
+
+    def _share(self, offset: int, micro_batches: int) -> range:
+        """State follows its rows through every step; without any, workers take steps in turn."""
+        if self.carry:
+            return range(self.team.rank, micro_batches, self.team.size)
+        return range(micro_batches if offset % self.team.size == self.team.rank else 0)
+
+    def _source(self) -> Source:
+        seed, device = derive(self.seed, "evaluate"), self.state.device
+        if self.batching.is_stream:
+            return StreamSource(self.batching, seed, device, self.team.pulse)
+        stride = 1 if self.carry else self.team.size
+        return IndexedSource(
+            self.batching, seed, device, lambda n: self._share(self.team.rank, n), stride
+        )
+
+    def _run(
+        self, samples: Any, size: int, offset: int, number: int, carries: dict[int, Any]
+    ) -> None:
+        key = (self.seed, "evaluate", self.state.position.step, offset, number)
+        reseed(derive(*key), self.state.device)
+        result = self.fn(samples, carries.get(number)) if self.carry else self.fn(samples)
+        self._rows[offset, number] = None
+        if result is None:
+            return
+        if not isinstance(result, Mapping):
+            raise TrainingError(
+                'The function given to run.evaluate must return a dict, such as {"accuracy": ...}, '
+                f"not a {type(result).__name__}."
+            )
+        outcome = Outcome.of(result, size, self.carry, "The function given to run.evaluate")
+        carries[number] = outcome.carry
+        self._rows[offset, number] = outcome.row()
+
+    @contextmanager
+    def _eval_mode(self) -> Iterator[None]:
+        tracked = self.state.tracked
+        modes = {module: module.training for module in tracked.modules.values()}
+        try:
+            for thing in tracked.objects.values():
+                if isinstance(thing, torch.nn.Module):
+                    thing.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            # Parents come first, and `train` is called because modules may override it.
+            for module, training in modes.items():
+                if module.training != training:
+                    module.train(training)
+
+    def result(self, notes: list[Note]) -> dict[str, float]:
+        if len({note.facts["stream"] for note in notes}) > 1:
+            raise TrainingError(stream_differs(type(self.batching.dataset).__name__))
+        placed = sorted((row for note in notes for row in note.facts["rows"]), key=lambda r: r[:2])
+        return means(row for _, _, row in placed)
+
+
+def stream_differs(name: str) -> str:
+    return (
+        f"The stream {name} gives different samples on different workers. It must yield the same "
+        "ones in the same order on each: sort file listings, and do not split it by process."
+    )

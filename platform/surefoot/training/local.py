@@ -1,0 +1,82 @@
+"""A script that runs by itself, with no server: one process and a progress bar."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from surefoot.training.pulse import Pulse
+from surefoot.training.session import Session, Setup
+from surefoot.training.team import Call, Team
+
+_LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a bar on
+
+
+def local_setup(*, use_gpu: bool = True, **settings: Any) -> Setup:
+    cuda = use_gpu and torch.cuda.is_available()
+    defaults = {
+        "job_id": "local",
+        "device": torch.device("cuda", 0) if cuda else torch.device("cpu"),
+        "output_dir": Path("outputs").resolve(),
+        "cache_dir": Path.home() / ".cache" / "surefoot",
+    }
+    return Setup(**(defaults | settings))
+
+
+class LocalSession(Session):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, Team(Pulse()))
+        self._latest: dict[str, float] = {}
+        self._bar: Progress | None = None
+        self._printed = time.monotonic()
+
+    def before_step(self, opening: Call | None) -> None:
+        if opening is not None and sys.stderr.isatty():
+            self._bar = Progress(
+                TextColumn("step"),
+                MofNCompleteColumn(),
+                BarColumn(),
+                TimeRemainingColumn(),
+                TextColumn("{task.description}", markup=False),
+                console=Console(stderr=True),
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._bar.add_task("", total=self.pulse.total_steps, completed=self.state.position.step)
+            self._bar.start()
+
+    def after_step(self, samples: int) -> None:
+        if self._bar is not None:
+            step = self.state.position.step
+            self._bar.update(self._bar.task_ids[0], completed=step, description=self._metrics())
+        elif time.monotonic() - self._printed > _LINE_EVERY:
+            self._print()
+
+    def end_loop(self, line: str) -> None:
+        if self._bar is None:
+            self._print()
+        else:
+            self._bar.stop()
+            self._bar = None
+
+    def log(self, values: dict[str, float]) -> None:
+        self._latest |= values
+        if self.loop is None:
+            self._print()
+
+    def _metrics(self) -> str:
+        return "  ".join(f"{name} {value:.4g}" for name, value in self._latest.items())
+
+    def _print(self) -> None:
+        self._printed = time.monotonic()
+        total = "" if self.pulse.total_steps is None else f"/{self.pulse.total_steps}"
+        print(f"step {self.state.position.step}{total}  {self._metrics()}", file=sys.stderr)

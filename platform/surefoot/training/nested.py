@@ -1,0 +1,64 @@
+"""Batches and carried state: tensors in containers of any shape."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def copy_to(value: Any, device: torch.device) -> Any:
+    """A detached copy on `device`, which its receiver may change without harm to the original."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device, non_blocking=device.type == "cuda", copy=True)
+    if isinstance(value, MutableMapping):
+        clone = copy.copy(value)
+        for key, item in value.items():
+            clone[key] = copy_to(item, device)
+        return clone
+    if isinstance(value, Mapping):
+        return {key: copy_to(item, device) for key, item in value.items()}
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+        # Its batch sizes must stay on the CPU.
+        return value.to(device, copy=True)
+    if isinstance(value, tuple | list):
+        items = [copy_to(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, copy_to(getattr(value, field.name), device))
+        return record
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return copy.copy(value).to(device) if hasattr(value, "to") else value
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A tensor's values in row-major order, whatever its type and device."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    flat = tensor.detach().resolve_conj().cpu().reshape(-1).contiguous()
+    return flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
+
+
+def checksum(value: Any, running: int = 0) -> int:
+    """A CRC of plain data that is the same in every process. Other objects count by type only."""
+    if isinstance(value, Tensor):
+        return zlib.crc32(raw_bytes(value), running)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.hasobject:
+            return checksum(value.tolist(), running)
+        return zlib.crc32(value.tobytes(), running)
+    if isinstance(value, Mapping):
+        return checksum(sorted(value.items(), key=lambda item: repr(item[0])), running)
+    if isinstance(value, tuple | list):
+        for item in value:
+            running = checksum(item, running)
+        return running
+    plain = isinstance(value, str | bytes | int | float)
+    return zlib.crc32(ascii(value if plain else type(value).__name__).encode(), running)

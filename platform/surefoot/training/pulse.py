@@ -1,0 +1,53 @@
+"""What the script is doing, kept where a heartbeat can read it without a lock."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from surefoot.supervision.messages import Activity, Cursor
+
+
+@dataclass
+class Pulse:
+    ticks: int = 0
+    rounds: int = 0
+    generation: int = 0
+    activity: Activity = "script"
+    in_step: bool = False
+    step: int | None = None
+    total_steps: int | None = None
+    micro_batches: int | None = None
+    cursor: Cursor | None = None
+    _seconds: defaultdict[Activity, float] = field(default_factory=lambda: defaultdict(float))
+    _since: float = field(default_factory=time.perf_counter)
+
+    def tick(self) -> None:
+        self.ticks += 1
+
+    @contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        outer = self.activity
+        self._switch(activity)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def _switch(self, activity: Activity) -> None:
+        now = time.perf_counter()
+        if self.in_step:
+            self._seconds[self.activity] += now - self._since
+        self.activity, self._since = activity, now
+        self.ticks += 1
+
+    def seconds(self) -> dict[str, float]:
+        """Time spent in loops. The script's own part of a step counts as compute."""
+        spent = self._seconds.copy()
+        return {
+            "data": spent["data"],
+            "compute": spent["compute"] + spent["script"],
+            "waiting": spent["waiting"] + spent["parked"],
+            "communication": spent["communication"],
+        }

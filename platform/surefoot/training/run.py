@@ -1,0 +1,176 @@
+"""What `surefoot.init()` returns: a script's view of its job."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from filelock import FileLock
+
+from surefoot.training.data import Batching
+from surefoot.training.errors import TrainingError
+from surefoot.training.evaluation import Evaluation
+from surefoot.training.local import LocalSession, local_setup
+from surefoot.training.loop import Steps
+from surefoot.training.outcomes import scalar
+from surefoot.training.seeding import reseed
+from surefoot.training.session import Session
+from surefoot.training.team import Call, caller
+
+_REHEARSAL_EVALUATION_STEPS = 4
+
+# Set by whatever runs the script on the user's behalf, since `init` takes no arguments.
+_hosted: Session | None = None
+
+
+@contextmanager
+def hosting(session: Session) -> Iterator[None]:
+    """Make `init` hand out this session."""
+    global _hosted
+    _hosted = session
+    try:
+        yield
+    finally:
+        _hosted = None
+
+
+def init() -> "Run":
+    """Seed torch, numpy and `random`, and return the run. Call it before building the model."""
+    session = _hosted or LocalSession(local_setup())
+    session.setup.configure_torch()
+    reseed(session.setup.seed, session.setup.device)
+    return Run(session)
+
+
+class Run:
+    """Attributes:
+    id: The job's id, or "local".
+    params: The spec's `params`.
+    device: Where the model belongs, and where batches arrive.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.id: str = session.setup.job_id
+        self.params: dict[str, Any] = session.setup.params
+        self.device: torch.device = session.setup.device
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """The script's own values, which are saved and restored with the tracked objects."""
+        return self._session.state.values
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one worker. Between loops the others wait here, to take over if it is lost."""
+        return self._session.is_leader(caller())
+
+    @property
+    def output_dir(self) -> Path:
+        """What the leader writes here is kept with the job, and can be downloaded."""
+        self._session.after_loop()
+        self._session.setup.output_dir.mkdir(parents=True, exist_ok=True)
+        return self._session.setup.output_dir
+
+    def track(self, **objects: Any) -> None:
+        """Name the objects that make up the state: anything with a `state_dict`."""
+        session = self._session
+        if session.loop is not None:
+            raise TrainingError("Call run.track before a loop or between two, not inside one.")
+        session.state.tracked = session.state.tracked.plus(objects)
+
+    def steps(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        micro_batch_size: int,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        contiguous: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        loader_workers: int = 0,
+    ) -> Steps:
+        """A loop over global batches, until `epochs` or `max_steps` is reached, or `break`."""
+        batching = Batching(
+            dataset,
+            batch_size,
+            micro_batch_size,
+            shuffle,
+            drop_last,
+            contiguous,
+            collate_fn,
+            loader_workers,
+        )
+        return Steps(self._session, batching, epochs, max_steps, caller())
+
+    def evaluate(
+        self,
+        dataset: Any,
+        fn: Callable[..., Any],
+        *,
+        micro_batch_size: int,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        contiguous: bool = False,
+        carry: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        loader_workers: int = 0,
+    ) -> dict[str, float]:
+        """The weighted means of what `fn(batch)` returns over one pass, the same on every worker.
+
+        `batch_size` matters with `contiguous`, where it is the number of rows read side by side.
+        """
+        session, line = self._session, caller()
+        if session.busy:
+            raise TrainingError("run.evaluate cannot be called from loss_fn or an evaluation.")
+        batching = Batching(
+            dataset,
+            micro_batch_size if batch_size is None else batch_size,
+            micro_batch_size,
+            shuffle,
+            drop_last,
+            contiguous,
+            collate_fn,
+            loader_workers,
+        )
+        numbered = session.loop is None
+        entry = session.enter("evaluate", line) if numbered else None
+        if entry is not None:
+            result = session.journal.replay(entry, "evaluate", line)
+        else:
+            most = _REHEARSAL_EVALUATION_STEPS if session.setup.rehearsal else None
+            state, seed = session.state, session.setup.seed
+            if numbered:
+                state.tracked = state.tracked.plus({})
+            work = Evaluation(state, session.team, batching, seed, fn, carry, most)
+            call = Call(f"run.evaluate over {batching.describe()}", line)
+            result = work.result(session.agree(call, work.work))
+            if numbered:
+                session.record(session.journal.of_evaluation(result))
+        session.reseed("after evaluate", session.state.position.call)
+        return result
+
+    def log(self, **values: Any) -> None:
+        """Record numbers as metrics: of the present step, or between loops of the next one."""
+        self._session.log({name: scalar(name, value) for name, value in values.items()})
+
+    @contextmanager
+    def cache(self, name: str) -> Iterator[Path]:
+        """A lasting folder on this node, which one process at a time may be in."""
+        if not name.strip("."):
+            raise TrainingError(f"{name!r} cannot name a cache.")
+        root, leaf = self._session.setup.cache_dir, quote(name, safe="")
+        folder = root / "folders" / leaf
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{leaf}.lock"):
+            try:
+                yield folder
+            finally:
+                # Only the worker that fills the folder does the work, and may draw numbers in it.
+                self._session.reseed("after cache", name)

@@ -1,0 +1,122 @@
+"""One run of a script. This class serves a lone process; a worker's session extends it."""
+
+import os
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surefoot.training.data import Source
+from surefoot.training.journal import Journal
+from surefoot.training.reducers import ExactReducer, OverlappedReducer, Reducer
+from surefoot.training.seeding import derive, reseed
+from surefoot.training.state import State
+from surefoot.training.team import Call, Note, Team
+
+
+@dataclass(frozen=True)
+class Setup:
+    job_id: str
+    device: torch.device
+    output_dir: Path
+    cache_dir: Path
+    params: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    exact: bool = False
+    threads: int | None = None
+    rehearsal: bool = False  # shorten epochs and evaluations, and trace the state
+
+    def configure_torch(self) -> None:
+        if self.threads is not None:
+            torch.set_num_threads(self.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            if self.exact:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                torch.use_deterministic_algorithms(True)
+                torch.backends.cudnn.benchmark = False
+
+
+class Session:
+    def __init__(self, setup: Setup, team: Team) -> None:
+        self.setup = setup
+        self.team = team
+        self.pulse = team.pulse
+        self.state = State(setup.device)
+        self.journal = Journal(self.state)
+        self.loop: Generator[Any, None, None] | None = None  # the one whose body is running
+        self.busy = False  # inside `loss_fn` or an evaluation function
+        self.postponed: Exception | None = None
+        self._checked: dict[str, Any] | None = None
+        self._reducers: dict[tuple[int, ...], Reducer] = {}
+
+    def reseed(self, *where: object) -> None:
+        """Put every worker's generators in the same state, whatever each has drawn so far."""
+        reseed(derive(self.setup.seed, *where, self.state.position.step), self.setup.device)
+
+    def reducer(self) -> Reducer:
+        """For the parameters that are trainable now. A few are kept, as a GAN alternates."""
+        tracked = self.state.tracked
+        trainable = {name: p for name, p in tracked.parameters.items() if p.requires_grad}
+        key = tuple(map(id, trainable.values()))
+        if key not in self._reducers:
+            if len(self._reducers) == 3:
+                self._reducers.pop(next(iter(self._reducers))).close()
+            kind = ExactReducer if self.setup.exact else OverlappedReducer
+            self._reducers[key] = kind(trainable, tracked.sparse, self.team)
+        return self._reducers[key]
+
+    def drop_reducers(self) -> None:
+        while self._reducers:
+            self._reducers.popitem()[1].close()
+
+    def agree(self, call: Call, work: Callable[[], Note] = Note) -> list[Note]:
+        self.busy = True
+        try:
+            return self.team.agree(call, work)
+        finally:
+            self.busy = False
+
+    def settle(self) -> None:
+        """Finish what the script has left open, before its next numbered call."""
+        if self.loop is not None:
+            self.loop.close()
+        self.after_loop()
+
+    def check_state(self) -> None:
+        """Refuse what cannot be saved now, and not hours later at the first checkpoint."""
+        if self._checked != self.state.tracked.objects:
+            self.state.capture(copy=False)
+            self._checked = self.state.tracked.objects
+
+    def enter(self, call: str, line: str, stream: Source | None = None) -> bytes | None:
+        """Number a call. Returns its journal entry if it is finished and only being replayed."""
+        self.settle()
+        self.state.position.call += 1
+        return None
+
+    def record(self, entry: bytes) -> None:
+        """The call in progress has this result."""
+
+    def before_step(self, opening: Call | None) -> None:
+        """A step boundary. `opening` describes the loop, before its first step."""
+
+    def after_step(self, samples: int) -> None:
+        """The step's body has ended. May run as a generator closes, so it must not wait."""
+
+    def end_loop(self, line: str) -> None:
+        """The last step's body has ended. Must not wait either."""
+
+    def after_loop(self) -> None:
+        """Do what `end_loop` had to put off."""
+        error, self.postponed = self.postponed, None
+        if error is not None:
+            raise error
+
+    def is_leader(self, line: str) -> bool:
+        return True
+
+    def log(self, values: dict[str, float]) -> None:
+        """Metrics of the present step."""

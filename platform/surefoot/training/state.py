@@ -1,0 +1,203 @@
+"""The one state that a checkpoint, a joining worker and a rollback all restore."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surefoot.checkpoints.codec import Encoder
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.training.errors import TrainingError
+from surefoot.training.tracked import Tracked
+
+_OBJECT = "object/"
+
+
+@dataclass
+class Position:
+    """Where the script is. Its fields are part of the checkpoint format."""
+
+    call: int = -1  # the numbered call in progress
+    step: int = 0  # steps finished, in all loops
+    epoch: int = 0
+    offset: int = 0  # steps finished in this epoch
+    loop_steps: int = 0
+    loop_epochs: int = 0
+    data: str | None = None  # how the open loop cuts its dataset; None between loops
+    carry: dict[tuple[int, int, int], Any] = field(default_factory=dict)  # by call, number, rows
+    weight_scales: dict[int, float] = field(default_factory=dict)  # by `backward` call
+    bad_steps: int = 0  # in a row, with a loss that is not finite
+
+    def finish_step(self, ends_epoch: bool) -> None:
+        self.step += 1
+        self.loop_steps += 1
+        self.offset += 1
+        if ends_epoch:
+            self.epoch, self.loop_epochs = self.epoch + 1, self.loop_epochs + 1
+            self.offset, self.carry = 0, {}
+
+
+@dataclass
+class State:
+    device: torch.device
+    tracked: Tracked = field(default_factory=lambda: Tracked({}))
+    values: dict[Any, Any] = field(default_factory=dict)  # `run.state`
+    position: Position = field(default_factory=Position)
+    journal: list[bytes] = field(default_factory=list)  # the result of each finished call
+
+    def capture(self, *, copy: bool) -> Snapshot:
+        tracked, encoder = self.tracked, Encoder(copy)
+        parts = {
+            _OBJECT + name: encoder.encode(thing.state_dict(), f"{name}.state_dict()")
+            for name, thing in tracked.objects.items()
+        }
+        parts["values"] = encoder.encode(self.values, "run.state")
+        names = {parameter: name for name, parameter in tracked.parameters.items()}
+        rest = {
+            "position": vars(self.position),
+            "journal": self.journal,
+            "versions": {
+                name: dict(getattr(thing.state_dict(), "_metadata", {}))
+                for name, thing in tracked.objects.items()
+                if isinstance(thing, nn.Module)
+            },
+            "groups": {
+                name: [[names.get(p) for p in group["params"]] for group in thing.param_groups]
+                for name, thing in tracked.optimizers.items()
+            },
+            "training": {name: module.training for name, module in tracked.modules.items()},
+            "trainable": {name: p.requires_grad for name, p in tracked.parameters.items()},
+            # A script may let gradients add up over several steps.
+            "gradients": {name: p.grad for name, p in tracked.parameters.items()},
+            "loose": tracked.loose,
+            "unsaved_buffers": {
+                name: module._buffers[key]
+                for name, (module, key) in tracked.buffers.items()
+                if key in module._non_persistent_buffers_set
+            },
+        }
+        parts |= {name: encoder.encode(value, name) for name, value in rest.items()}
+        return Snapshot(parts, encoder.tensors)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        saved, tracked = objects_in(snapshot), self.tracked
+        _require_same("The tracked objects", saved, tracked.objects)
+        self.restore_only(snapshot, saved)
+        with torch.no_grad():
+            for name, value in snapshot.part("loose").items():
+                _require_shape(name, value, tracked.loose[name])
+                tracked.loose[name].copy_(value)
+            for name, value in snapshot.part("unsaved_buffers").items():
+                module, key = tracked.buffers.get(name, (None, ""))
+                held = None if module is None else module._buffers[key]
+                if held is not None and value is not None and held.shape == value.shape:
+                    held.copy_(value)
+        modes, trainable = snapshot.part("training"), snapshot.part("trainable")
+        for name, module in tracked.modules.items():
+            module.training = modes.get(name, module.training)
+        gradients = snapshot.part("gradients")
+        for name, parameter in tracked.parameters.items():
+            parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
+            _restore_gradient(parameter, gradients.get(name))
+        self.set_values(snapshot.part("values", self.device))
+        self.position = Position(**snapshot.part("position", self.device))
+        self.journal = snapshot.part("journal")
+
+    def restore_only(self, snapshot: Snapshot, names: Collection[str]) -> None:
+        """Load these objects' `state_dict`, and nothing else."""
+        # Optimisers come first, since a scheduler may look at the groups that they gain.
+        for name in sorted(names, key=lambda name: name not in self.tracked.optimizers):
+            thing = self.tracked.objects[name]
+            if isinstance(thing, nn.Module):
+                self._restore_module(name, thing, snapshot)
+            elif isinstance(thing, Optimizer):
+                self._restore_optimizer(name, thing, snapshot)
+            else:
+                thing.load_state_dict(snapshot.part(_OBJECT + name, self.device))
+
+    def set_values(self, values: Mapping[Any, Any]) -> None:
+        _refill(self.values, values)
+
+    def _restore_module(self, name: str, module: nn.Module, snapshot: Snapshot) -> None:
+        saved = OrderedDict(snapshot.part(_OBJECT + name))
+        vars(saved)["_metadata"] = snapshot.part("versions").get(name)
+        try:
+            module.load_state_dict(saved)
+        except RuntimeError as error:
+            raise TrainingError(f"The saved state does not fit {name!r}. {error}") from None
+
+    def _restore_optimizer(self, name: str, optimizer: Optimizer, snapshot: Snapshot) -> None:
+        parameters, groups = self.tracked.parameters, optimizer.param_groups
+        wanted = snapshot.part("groups").get(name, [])
+        for added in wanted[len(groups) :]:  # in a step that this worker never ran
+            if all(member in parameters for member in added):
+                optimizer.add_param_group({"params": [parameters[member] for member in added]})
+        names = {parameter: name for name, parameter in parameters.items()}
+        for number in range(max(len(wanted), len(groups))):
+            theirs = wanted[number] if number < len(wanted) else []
+            ours = [names.get(p) for p in groups[number]["params"]] if number < len(groups) else []
+            _require_same(f"The parameters in group {number} of {name!r}", theirs, ours)
+
+        saved = snapshot.part(_OBJECT + name)
+        optimizer.load_state_dict(saved)
+        # torch puts new dicts in place of the groups, which the script may hold ...
+        for old, new in zip(groups, optimizer.param_groups, strict=True):
+            if old is not new:
+                old.clear()
+                old.update(new)
+        optimizer.param_groups = groups
+        # ... and casts all state to its parameter's type, which would round a master copy.
+        flat = [parameter for group in groups for parameter in group["params"]]
+        for number, state in saved.get("state", {}).items():
+            loaded = optimizer.state[flat[number]] if isinstance(number, int) else {}
+            for key, value in loaded.items():
+                if isinstance(value, Tensor) and value.dtype != state[key].dtype:
+                    loaded[key] = state[key].to(value.device)
+
+
+def objects_in(snapshot: Snapshot) -> list[str]:
+    return [part.removeprefix(_OBJECT) for part in snapshot.parts if part.startswith(_OBJECT)]
+
+
+def _refill(held: dict[Any, Any], values: Mapping[Any, Any]) -> None:
+    """In place and in depth: the script may hold `history = run.state.setdefault("history", [])`."""
+    before = held.copy()
+    held.clear()
+    for key, value in values.items():
+        old = before.get(key)
+        if type(old) is type(value) and isinstance(old, list):
+            old[:], value = value, old
+        elif type(old) is type(value) and isinstance(old, dict):
+            _refill(old, value)
+            value = old
+        held[key] = value
+
+
+def _restore_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    held = parameter.grad
+    if gradient is None:
+        parameter.grad = None
+    elif held is None or held.is_sparse or gradient.is_sparse:
+        parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+    else:  # it may be a view that the script made
+        held.copy_(gradient)
+
+
+def _require_same(what: str, saved: Collection[Any], here: Collection[Any]) -> None:
+    if set(saved) != set(here):
+        raise TrainingError(
+            f"{what} do not match the saved state. "
+            f"Only in the saved state: {[name for name in saved if name not in here]}. "
+            f"Only in the script: {[name for name in here if name not in saved]}."
+        )
+
+
+def _require_shape(name: str, saved: Tensor, here: Tensor) -> None:
+    if saved.shape != here.shape:
+        raise TrainingError(
+            f"{name} has shape {list(here.shape)}, but {list(saved.shape)} in the saved state."
+        )

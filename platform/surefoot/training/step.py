@@ -1,0 +1,76 @@
+"""One step of a training loop, as the script sees it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from surefoot.training.backward import Backward
+from surefoot.training.data import Batch
+from surefoot.training.errors import TrainingError
+from surefoot.training.outcomes import scalar
+from surefoot.training.session import Session
+from surefoot.training.team import Call, caller
+
+
+class Step:
+    """Yielded by `run.steps`.
+
+    Attributes:
+        index: Counted from 0, and on across loops.
+        epoch: Counted likewise.
+        ends_epoch: Whether this is its epoch's last step.
+        progress: The part of this loop that is done, from 0 up to 1; None if its length is unknown.
+        metrics: The means of the other scalars that `loss_fn` has returned in this step.
+    """
+
+    def __init__(self, session: Session, batch: Batch, length: int | None, dataset: str) -> None:
+        position = session.state.position
+        self.index = position.step
+        self.epoch = position.epoch
+        self.ends_epoch = batch.ends_epoch
+        self.progress = position.loop_steps / length if length else None
+        self.metrics: dict[str, float] = {}
+        self._session = session
+        self._batch = batch
+        self._dataset = dataset
+        self._calls = 0
+        self._losses: list[float] = []
+
+    def backward(
+        self, loss_fn: Callable[..., Any], *, carry: bool = False, scaler: Any = None
+    ) -> Tensor:
+        """Add the whole batch's gradient to `.grad`, and return its mean loss.
+
+        `loss_fn(batch)` gets one micro-batch, on any worker, and again after a failure. It returns
+        that micro-batch's mean loss; or a dict with "loss", an optional "weight" and other scalars;
+        or None to skip it. With `carry`, it is `loss_fn(batch, carry)`, and returns its next state
+        under "carry". `scaler` is a tracked `GradScaler`.
+        """
+        session, state = self._session, self._session.state
+        if session.busy or session.loop is None or self.index != state.position.step:
+            raise TrainingError("Call step.backward in that step's own body, and not in loss_fn.")
+        if not state.tracked.parameters:
+            raise TrainingError("No parameters are tracked. Call run.track(model=..., opt=...).")
+        if scaler is not None and scaler not in state.tracked.objects.values():
+            raise TrainingError("The GradScaler is not tracked. Call run.track(scaler=...).")
+        ordinal, reducer, seed = self._calls, session.reducer(), session.setup.seed
+        self._calls += 1
+        call = Call(
+            f"step.backward for {reducer.layout.description}",
+            caller(),
+            (self._dataset, self._batch.checksum),
+        )
+        work = Backward(
+            state, session.team, reducer, self._batch, seed, ordinal, loss_fn, carry, scaler
+        )
+        loss, scalars, weight = work.commit(session.agree(call, work.work))
+        if weight:
+            self._losses.append(scalars.pop("loss"))
+        self.metrics |= scalars
+        session.reseed("after backward", ordinal)
+        return loss
+
+    def log(self, **values: Any) -> None:
+        """Record numbers as metrics of this step."""
+        self._session.log({name: scalar(name, value) for name, value in values.items()})

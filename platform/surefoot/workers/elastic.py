@@ -1,0 +1,246 @@
+"""A team whose members come and go, and in which each round still happens exactly once.
+
+A round's large data moves first. Then all workers gather each other's notes, and none returns
+before that. So if anyone has returned, everyone holds the data, and a worker whose gather failed
+needs only the notes, which it gets on regrouping. If nobody has, all do the round again.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+
+from surefoot.checkpoints.codec import pack, unpack
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.supervision import messages as m
+from surefoot.training.errors import Interrupted, TrainingError
+from surefoot.training.evaluation import stream_differs
+from surefoot.training.pulse import Pulse
+from surefoot.training.seeding import derive
+from surefoot.training.team import Call, Note, Team
+from surefoot.training.transport import Pending
+from surefoot.workers.network import Network, broadcast_bytes, gather_bytes
+
+_STATELESS = -1
+
+
+@dataclass(frozen=True)
+class _Roll:
+    """How the members of a new generation stand."""
+
+    rounds: list[int]
+    all_parked: bool
+    missed: list[bytes] | None  # the notes of this worker's round, if a peer has finished it
+
+
+class ElasticTeam(Team):
+    def __init__(self, pulse: Pulse, network: Network, device: torch.device, founder: bool) -> None:
+        super().__init__(pulse)
+        self.generation = 0
+        self.rounds = 0 if founder else _STATELESS
+        self.park_agreed = False
+        self._network = network
+        self._link = network.link
+        self._device = device
+        self._members: tuple[str, ...] = ()
+        self._working = False
+        self._last: list[bytes] = []
+        self._opening: tuple[Call, torch.Tensor, Pending] | None = None
+        self._switching = threading.Lock()
+        self._link.handlers[m.Plan] = self._abort_if_outdated
+
+    @property
+    def outdated(self) -> bool:
+        return self._link.generation(m.Plan) > self.generation
+
+    def check(self) -> None:
+        if self.outdated:
+            raise Interrupted("a new generation has begun")
+
+    def agree(self, call: Call, work: Callable[[], Note] = Note) -> list[Note]:
+        notes = self.agree_unless(lambda: False, call, work)
+        assert notes is not None
+        return notes
+
+    def agree_unless(
+        self, give_up: Callable[[], bool], call: Call, work: Callable[[], Note] = Note
+    ) -> list[Note] | None:
+        """`give_up` is asked before each try, when nobody can have finished the round."""
+        while True:
+            try:
+                if self.outdated or not self._working:
+                    missed = self._regroup(parked=False).missed
+                    if missed is not None:
+                        return self._finish(missed)
+                if give_up():
+                    return None
+                self._open(call)
+                note = work()
+                note.facts["park"] = self._link.generation(m.Park) == self.generation
+                if self.size == 1:
+                    return self._count([note], [])
+                self.confirm()
+                return self._finish(self._gather(_encode(note)))
+            except Interrupted as cause:
+                self._break(cause)
+
+    def admit(
+        self, step: int, capture: Callable[[], Snapshot], save: Callable[[m.Save], None]
+    ) -> Snapshot | None:
+        """The round at a step boundary in which members change. Returns a newcomer's state."""
+        received = None
+        while True:
+            try:
+                if self._working and not self.outdated:
+                    self._park(step, save)
+                roll = self._regroup(parked=True)
+                if roll.missed is None and not roll.all_parked:
+                    continue  # a peer had a round to catch up on, and is on its way here
+                if roll.missed is None and self.size > 1:
+                    if _STATELESS in roll.rounds:
+                        received = self._transfer(roll.rounds, capture) or received
+                    self._gather(b"")
+                self._count([], [])
+                self.park_agreed = False
+                return received
+            except Interrupted as cause:
+                self._break(cause)
+
+    def _park(self, step: int, save: Callable[[m.Save], None]) -> None:
+        link = self._link
+        with self.pulse.doing("parked"):
+            link.send(m.Parked(self.generation, step))
+            link.wait(lambda: self.outdated or link.generation(m.Save) == self.generation)
+            if not self.outdated:
+                save(link.latest(m.Save))
+                link.wait(lambda: self.outdated)
+
+    def _open(self, call: Call) -> None:
+        """Start to compare calls, while the work goes on: unlike transfers must never meet."""
+        if self.size > 1:
+            mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1])
+            everyone = mine.new_empty(self.size)
+            self._opening = call, everyone, self.group.all_gather(everyone, mine)
+
+    def confirm(self) -> None:
+        if self._opening is None:
+            return
+        (call, everyone, pending), self._opening = self._opening, None
+        with self.pulse.doing("waiting"):
+            self.group.wait(pending)
+        if len(set(everyone.tolist())) > 1:
+            said = self._gather(json.dumps([call.what, call.line, call.stream]).encode())
+            raise TrainingError(_disagreement(self._members, [json.loads(text) for text in said]))
+
+    def _gather(self, data: bytes) -> list[bytes]:
+        with self.pulse.doing("waiting"):
+            return gather_bytes(self.group, self.size, data)
+
+    def _finish(self, encoded: list[bytes]) -> list[Note]:
+        return self._count([_decode(data, self._device) for data in encoded], encoded)
+
+    def _count(self, notes: list[Note], encoded: list[bytes]) -> list[Note]:
+        self.rounds += 1
+        self.pulse.rounds = self.rounds
+        self._last = encoded
+        self.park_agreed |= any(note.facts["park"] for note in notes)
+        return notes
+
+    def _break(self, cause: Interrupted) -> None:
+        self._working, self._opening = False, None
+        if not self.outdated:
+            self._link.send(m.Broken(self.generation, str(cause)))
+        self._abort()
+
+    def _abort(self) -> None:
+        if len(self._members) > 1:
+            with self.pulse.doing("communication"):
+                self.group.abort()
+
+    def _abort_if_outdated(self, _: m.Plan) -> None:
+        with self._switching:
+            if self.outdated and len(self._members) > 1:
+                # On a thread, so that the link stays alive even if this blocks.
+                threading.Thread(target=self.group.abort, daemon=True).start()
+
+    def _regroup(self, parked: bool) -> _Roll:
+        """The one path for start, resize, drain and failure: connect, see who is ahead, catch up."""
+        link, network = self._link, self._network
+        with self.pulse.doing("waiting"):
+            link.wait(lambda: self.outdated)
+            with self._switching:
+                plan: m.Plan = link.latest(m.Plan)
+                name = f"generation{plan.generation}"
+                self.generation = self.pulse.generation = plan.generation
+                self.rank, self.size = plan.members.index(link.worker), len(plan.members)
+                if self.size > 1:
+                    self.group = network.new_group(name, self.rank, self.size)
+                self._members, self._working, self._opening = plan.members, True, None
+            link.send(m.Arrived(self.generation))
+            rows = [(self.rounds, parked)]
+            if self.size > 1:
+                link.wait(lambda: self.outdated or link.generation(m.Connect) == self.generation)
+                self.check()
+                network.connect(self.group, name, plan.members, nccl=True)
+                rows = [json.loads(row) for row in self._gather(json.dumps(rows[0]).encode())]
+            rounds = [count for count, _ in rows]
+            if max(rounds) == _STATELESS:
+                link.send(m.Stateless(self.generation))
+                link.wait(lambda: self.outdated)
+                self.check()
+            return _Roll(rounds, all(there for _, there in rows), self._catch_up(rounds))
+
+    def _catch_up(self, rounds: list[int]) -> list[bytes] | None:
+        ahead = max(rounds)
+        if all(count in (ahead, _STATELESS) for count in rounds):
+            return None
+        assert all(count >= ahead - 1 for count in rounds), rounds
+        source = rounds.index(ahead)
+        mine = pack(self._last, "notes") if self.rank == source else None
+        notes = broadcast_bytes(self.group, source, mine)
+        return unpack(notes) if self.rounds < ahead else None
+
+    def _transfer(self, rounds: list[int], capture: Callable[[], Snapshot]) -> Snapshot | None:
+        source = rounds.index(max(rounds))
+
+        def pass_on(data: bytes | None) -> bytes:
+            with self.pulse.doing("communication"):
+                return broadcast_bytes(self.group, source, data)
+
+        if self.rank == source:
+            for _, data in chain(capture().files(), [("end", b"")]):
+                pass_on(data)
+            return None
+        files: Iterator[bytes] = iter(lambda: pass_on(None), b"")
+        if self.rounds != _STATELESS:
+            for _ in files:
+                pass
+            return None
+        snapshot = Snapshot.from_files(files)
+        self.rounds = max(rounds)
+        return snapshot
+
+
+def _encode(note: Note) -> bytes:
+    payload = b"" if note.payload is None else pack(note.payload, "the carried state")
+    return json.dumps(note.facts).encode() + b"\n" + payload
+
+
+def _decode(data: bytes, device: torch.device) -> Note:
+    facts, _, payload = data.partition(b"\n")
+    return Note(json.loads(facts), unpack(payload, device) if payload else None)
+
+
+def _disagreement(members: tuple[str, ...], calls: list[list[object]]) -> str:
+    if len({what for what, _, _ in calls}) == 1:
+        return stream_differs(calls[0][2][0])  # type: ignore[index]
+    places: dict[object, str] = {}
+    for member, (what, line, _) in zip(members, calls, strict=True):
+        places.setdefault(what, f"{member} reached {what}" + (f" at {line}" if line else ""))
+    return (
+        f"Workers disagree about the next call: {', but '.join(places.values())}. Every worker "
+        "must make the same calls on the same data; keep them out of `if run.is_leader`."
+    )

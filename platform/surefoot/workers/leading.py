@@ -1,0 +1,129 @@
+"""The leader's chores: metrics, output files and checkpoints. Any member can take them over."""
+
+import time
+from collections import deque
+from itertools import count
+
+from surefoot.checkpoints.catalog import ARTIFACTS
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.jobs.reports import Launch, MetricPoint
+from surefoot.storage import Storage
+from surefoot.supervision import messages as m
+from surefoot.training import guards
+from surefoot.training.session import Setup
+from surefoot.training.state import State
+from surefoot.training.team import Note
+from surefoot.workers.link import Link
+from surefoot.workers.outputs import Outputs
+from surefoot.workers.saver import Draft, Saver
+
+# Between checkpoints, publishing files may take this part of the time, after a first allowance.
+_PUBLISH_SHARE, _PUBLISH_BURST = 0.05, 2.0
+_RETRY_EVERY = 2.0
+
+
+class Chores:
+    def __init__(self, launch: Launch, setup: Setup, link: Link, state: State) -> None:
+        job = Storage(launch.storage_url).job(launch.job_id)
+        self.leading = False
+        self.outputs = Outputs(setup.output_dir, job, self.stamp)
+        self.saver = Saver(job, link)
+        self._launch = launch
+        self._link = link
+        self._state = state
+        self._serial = count()
+        # Every member keeps these, as a leader may die with some of them unsent.
+        self._recent: deque[MetricPoint] = deque(maxlen=10_000)
+        self._announced = ""
+        self._publish_after = 0.0
+        self._storage_failing = False
+        self._saved_at = time.monotonic()
+        self._saved_step = -1
+        self.infinite_by_design: set[str] = set()
+
+    def stamp(self) -> str:
+        """A name that sorts after all earlier ones of this job, whichever worker made them."""
+        generation = max(self._link.generation(m.Plan), self._link.generation(m.Begin))
+        return f"{self._launch.attempt:05}-{generation:07}-{next(self._serial):09}"
+
+    def take_over(self) -> None:
+        if not self.leading:
+            self.leading = True
+            self._link.record(*self._recent)
+            self.fetch()
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        now = time.time()
+        points = [MetricPoint(now, name, step, value) for name, value in values.items()]
+        if self.leading:
+            self._link.record(*points)
+        else:
+            self._recent.extend(points)
+
+    def tell(self, note: Note) -> Note:
+        """Add the newest listing of files to a round's note, unless all have heard it."""
+        published = self.outputs.published
+        if self.leading and published.stamp > self._announced:
+            note.facts["outputs"] = published.stamp, ARTIFACTS.dump_python(published.artifacts)
+        return note
+
+    def hear(self, notes: list[Note]) -> None:
+        for note in notes:
+            if "outputs" in note.facts:
+                self._announced, listing = note.facts["outputs"]
+                self.outputs.learn(m.Published(self._announced, ARTIFACTS.validate_python(listing)))
+
+    def fetch(self) -> None:
+        self.outputs.learn(self._link.latest(m.Published))
+        try:
+            self.outputs.fetch()
+        except Exception as error:  # each kind of storage has errors of its own
+            self._link.event("storage_failed", f"Could not fetch the output files: {error}")
+
+    def publish(self) -> bool:
+        started = time.monotonic()
+        try:
+            if published := self.outputs.publish():
+                self._link.send(published)
+            self._storage_failing = False
+        except Exception as error:
+            if not self._storage_failing:
+                self._link.event("storage_failed", f"Could not store the output files: {error}")
+            self._storage_failing = True
+        now = time.monotonic()
+        earliest = now - _PUBLISH_BURST / _PUBLISH_SHARE
+        self._publish_after = max(self._publish_after, earliest) + (now - started) / _PUBLISH_SHARE
+        if self._storage_failing:
+            self._publish_after = max(self._publish_after, now + _RETRY_EVERY)
+        return not self._storage_failing
+
+    def publish_for_sure(self) -> None:
+        while not self.publish():
+            time.sleep(_RETRY_EVERY)
+
+    def at_boundary(self) -> None:
+        policy, position, now = self._launch.spec.checkpoint, self._state.position, time.monotonic()
+        by_steps = policy.every_steps and position.step % policy.every_steps == 0
+        by_time = policy.every and now - self._saved_at >= policy.every and not self.saver.busy
+        if (by_steps or by_time) and position.loop_steps and position.step != self._saved_step:
+            self.checkpoint(self.capture(), "periodic")
+        elif now >= self._publish_after:
+            self.publish()
+
+    def capture(self) -> Snapshot | None:
+        """None if training has diverged: that state must not push out the last good one."""
+        state = self._state
+        if state.position.bad_steps or guards.non_finite(state.tracked) - self.infinite_by_design:
+            return None
+        return state.capture(copy=True)
+
+    def checkpoint(self, snapshot: Snapshot | None, reason: str, asked: int | None = None) -> None:
+        step = self._state.position.step
+        self._saved_at, self._saved_step = time.monotonic(), step
+        if snapshot is None:
+            self._link.send(m.NotSaved("the loss or the weights are not finite", asked))
+        elif not self.publish():
+            self._link.send(m.NotSaved("the output files could not be stored", asked))
+        else:
+            artifacts = self.outputs.published.artifacts
+            self.saver.save(Draft(self.stamp(), step, reason, snapshot, artifacts, asked))

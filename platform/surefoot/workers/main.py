@@ -1,0 +1,132 @@
+"""A worker from its first message to its exit."""
+
+import atexit
+import errno
+import io
+import os
+import signal
+import threading
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from surefoot.checkpoints import catalog
+from surefoot.jobs.reports import Launch
+from surefoot.storage import Storage
+from surefoot.supervision import messages as m
+from surefoot.training.errors import TrainingError
+from surefoot.training.pulse import Pulse
+from surefoot.training.script import describe_failure
+from surefoot.workers import process
+from surefoot.workers.capture import Capture, masker
+from surefoot.workers.link import Link, Wire
+from surefoot.workers.vitals import Vitals
+
+if TYPE_CHECKING:
+    from surefoot.training.transport import Transport
+
+_BEAT_EVERY = 0.25
+_FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable")
+
+
+@dataclass(frozen=True)
+class Host:
+    """What differs between a Ray actor and a plain process."""
+
+    wire: Wire
+    address: str
+    gpu: str | None
+    new_group: Callable[[str, int, int], "Transport"]
+    nccl: bool = True  # False where workers share a GPU, which NCCL refuses
+    rehearsal: bool = False
+
+
+class Worker:
+    def __init__(self, launch: Launch, name: str, host: Host) -> None:
+        self.launch = launch
+        self.host = host
+        self.folder = process.isolate()
+        self.link = Link(host.wire, name, min(_BEAT_EVERY, launch.spec.heartbeat_timeout / 4))
+        self.pulse = Pulse()
+        self.mask = masker(launch.secrets.values())
+        self.vitals = Vitals(self.pulse, self.mask)
+        self.capture = Capture(self.link, self.mask)
+        self.joining = True  # until then, an error here says nothing about the job
+        self.before_exit: list[Callable[[], object]] = []
+
+    def run(self) -> NoReturn:
+        link, spec = self.link, self.launch.spec
+        threads = str(spec.resources.threads)
+        os.environ.update({"OMP_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1"})
+        os.environ.update(self.launch.worker_env | spec.env | self.launch.secrets)
+        process.keep_freed_memory()
+        atexit._clear()  # those that the script registers are run; the host's are not ours to run
+        self._leave_on_sigterm()
+        link.beat = self.vitals.beat
+        link.handlers[m.Leave] = lambda _: self._exit()
+        link.send(m.Hello(os.getpid(), self.host.gpu))
+        link.start()
+        try:
+            self._fetch_code()
+            # Imported late, so that the supervisor hears of this worker while torch loads.
+            from surefoot.workers.training import train
+
+            train(self)
+        except BaseException as error:
+            self._report(error)
+        threading.Event().wait()  # for `Leave`
+        raise AssertionError
+
+    def _leave_on_sigterm(self) -> None:
+        pid = os.getpid()
+
+        def handle(*_: object) -> None:
+            if os.getpid() != pid:  # a forked child keeps the handler
+                os._exit(128 + signal.SIGTERM)
+            threading.Thread(target=self.link.send, args=[m.Notice()], daemon=True).start()
+
+        signal.signal(signal.SIGTERM, handle)
+
+    def _fetch_code(self) -> None:
+        job = Storage(self.launch.storage_url).job(self.launch.job_id)
+        try:
+            archive = job.read(catalog.CODE)
+        except FileNotFoundError:
+            raise TrainingError(
+                f"This node cannot see the job's files at {job.url}. All nodes must share the "
+                "server's storage: mount that folder on each, or use --storage s3://..."
+            ) from None
+        except Exception as error:
+            raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
+        code = self.folder / "code"
+        with zipfile.ZipFile(io.BytesIO(archive)) as files:
+            for member in files.infolist():
+                path = Path(files.extract(member, code))
+                if member.external_attr >> 16 & 0o100:
+                    path.chmod(0o755)
+        os.chdir(code)
+
+    def _report(self, error: BaseException) -> None:
+        summary, traceback = describe_failure(error)
+        if isinstance(error, MemoryError) or any(
+            sign in summary for sign in ("OutOfMemoryError", "can't allocate memory")
+        ):
+            summary = f"Out of memory; lower micro_batch_size, or give each worker more. {summary}"
+        faulty = (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)) or (
+            "CUDA" in summary and any(sign in summary for sign in _FAULTY_MACHINE)
+        )
+        print(traceback, end="")
+        self.capture.flush()
+        blame = "node" if faulty else "script"
+        self.link.send(m.Failed(self.mask(summary), self.mask(traceback), blame, self.joining))
+
+    def _exit(self) -> NoReturn:
+        try:
+            for chore in self.before_exit:
+                chore()
+            self.capture.flush()
+            self.link.flush()
+        finally:
+            process.end()

@@ -1,0 +1,62 @@
+"""What a job's first worker starts from: a checkpoint, another job's state, or nothing."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+from surefoot.checkpoints import catalog
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.jobs.spec import JobSpec
+from surefoot.storage import Storage
+from surefoot.training.errors import TrainingError
+
+
+@dataclass(frozen=True)
+class Origin:
+    snapshot: Snapshot | None = None
+    only: list[str] | None = None  # take just these objects, and start at step 0
+    step: int = 0
+    checkpoint: str | None = None
+    artifacts: catalog.Artifacts = field(default_factory=dict)
+    invalid: tuple[str, ...] = ()
+    metrics: list[list[object]] = field(default_factory=list)
+
+
+def find_origin(job: Storage, spec: JobSpec) -> Origin:
+    invalid: list[str] = []
+    for found in catalog.committed(job):
+        try:
+            if isinstance(found, catalog.InvalidCheckpoint):
+                raise found
+            origin = _read(job, found.folder, found)
+            metrics = catalog.read_file(
+                job, f"{found.folder}/{catalog.METRICS}", found.files[catalog.METRICS]
+            )
+        except catalog.InvalidCheckpoint as problem:
+            invalid.append(str(problem))
+        else:
+            return replace(
+                origin, checkpoint=found.name, invalid=tuple(invalid), metrics=json.loads(metrics)
+            )
+    if invalid:
+        raise TrainingError(
+            f"None of the job's checkpoints is valid: {'; '.join(invalid)}. It will not start "
+            "afresh by itself: put the files back and resume it, or submit it again."
+        )
+    if spec.start_from is None:
+        return Origin()
+    origin = _read(job, catalog.START, catalog.read_manifest(job, catalog.START))
+    if spec.start_from.only is not None:
+        return Origin(origin.snapshot, spec.start_from.only)
+    assert origin.snapshot is not None
+    # The last loop is opened again even if it had ended, since the new code may make it longer.
+    parts, call = origin.snapshot.parts, origin.snapshot.part("position")["call"]
+    parts["journal"] = parts["journal"][:call]
+    return origin
+
+
+def _read(job: Storage, folder: str, manifest: catalog.Manifest) -> Origin:
+    for name, artifact in manifest.artifacts.items():
+        if not job.exists(artifact.location):
+            raise catalog.InvalidCheckpoint(f"{folder} lacks the output file {name}")
+    snapshot = Snapshot.read(job, folder, manifest)
+    return Origin(snapshot, step=manifest.step, artifacts=manifest.artifacts)

@@ -1,0 +1,55 @@
+"""A worker's process: a folder of its own, and nothing left behind however it ends."""
+
+import ctypes
+import os
+import platform
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+# Waits for the worker's end of a pipe to close, which SIGKILL does too.
+_SWEEPER = 'trap "" TERM INT; read -r _; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
+
+
+def isolate() -> Path:
+    """Returns a scratch folder. It goes with this process, and so do all child processes."""
+    folder = Path(tempfile.mkdtemp(prefix="surefoot-worker-")).resolve()
+    if os.getpgid(0) != os.getpid():
+        os.setpgid(0, 0)
+    read_end, write_end = os.pipe()
+    # Started in the background of a shell that exits, it is no child of ours for Ray to end first.
+    subprocess.run(
+        ["sh", "-c", f"exec 3<&0; ({_SWEEPER}) <&3 &", "sweeper", str(os.getpid()), str(folder)],
+        stdin=read_end,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+        check=True,
+    )
+    os.close(read_end)
+    held = [write_end]
+    os.register_at_fork(after_in_child=lambda: held and os.close(held.pop()))
+    return folder
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would map each step's tensors afresh, page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
+        libc.mallopt(trim_threshold, 512 << 20)
+
+
+def end() -> NoReturn:
+    """Exit at once: no `finally` or `except` of the script's may go on with a half-trained model."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.send_signal(signal.SIGKILL)
+    os._exit(0)

@@ -1,0 +1,87 @@
+"""Writes checkpoints in the background. The supervisor commits them."""
+
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from surefoot.checkpoints import catalog
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.storage import Storage
+from surefoot.supervision import messages as m
+from surefoot.training.state import objects_in
+from surefoot.workers.link import Link
+
+# Training never waits for storage. Past this much backlog, older snapshots give way to the newest.
+_BACKLOG_BYTES = 256 << 20
+_BACKLOG_COUNT = 16
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    step: int
+    reason: str
+    snapshot: Snapshot
+    artifacts: catalog.Artifacts
+    asked: int | None = None
+
+
+class Saver:
+    def __init__(self, job: Storage, link: Link) -> None:
+        self._job = job
+        self._link = link
+        self._waiting: deque[Draft] = deque()
+        self._writing = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._keep_writing, name="surefoot-saver", daemon=True).start()
+
+    @property
+    def busy(self) -> bool:
+        return self._writing or bool(self._waiting)
+
+    def save(self, draft: Draft) -> None:
+        room = min(_BACKLOG_COUNT, _BACKLOG_BYTES // (draft.snapshot.size + 1))
+        with self._changed:
+            while len(self._waiting) > room:
+                self._waiting.popleft()
+            self._waiting.append(draft)
+            self._changed.notify_all()
+
+    def finish(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.busy, timeout)
+
+    def _keep_writing(self) -> None:
+        while True:
+            with self._changed:
+                self._writing = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._waiting)
+                self._writing = True
+                draft = self._waiting.popleft()
+            self._link.send(self._write(draft))
+            del draft
+
+    def _write(self, draft: Draft) -> m.Message:
+        started, folder = time.monotonic(), f"checkpoints/{draft.name}"
+        try:
+            files = {
+                name: catalog.write_file(self._job, f"{folder}/{name}", data)
+                for name, data in draft.snapshot.files()
+            }
+        except Exception as error:  # each kind of storage has errors of its own
+            with suppress(Exception):
+                self._job.remove(folder)
+            return m.NotSaved(f"{type(error).__name__}: {error}", draft.asked)
+        manifest = catalog.Manifest(
+            name=draft.name,
+            step=draft.step,
+            created=time.time(),
+            reason=draft.reason,
+            objects=objects_in(draft.snapshot),
+            files=files,
+            artifacts=draft.artifacts,
+        )
+        return m.Saved(manifest, time.monotonic() - started, draft.asked)

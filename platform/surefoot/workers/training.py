@@ -1,0 +1,86 @@
+"""Runs a script that uses the training library, on a worker."""
+
+import atexit
+import errno
+import threading
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from surefoot.jobs.reports import MetricPoint
+from surefoot.storage import Storage
+from surefoot.supervision import messages as m
+from surefoot.training.run import hosting
+from surefoot.training.script import run_script
+from surefoot.training.session import Setup
+from surefoot.workers.elastic import ElasticTeam
+from surefoot.workers.network import Network
+from surefoot.workers.origin import Origin, find_origin
+from surefoot.workers.session import WorkerSession
+
+if TYPE_CHECKING:
+    from surefoot.workers.main import Worker
+
+
+def train(worker: "Worker") -> None:
+    launch, link, host, spec = worker.launch, worker.link, worker.host, worker.launch.spec
+    # Ray shows a worker only its own devices. A logical GPU has none behind it.
+    cuda = host.gpu is not None and torch.cuda.is_available()
+    setup = Setup(
+        job_id=launch.job_id,
+        device=torch.device("cuda", 0) if cuda else torch.device("cpu"),
+        output_dir=worker.folder / "output",
+        cache_dir=Path(launch.cache_dir).expanduser(),
+        params=dict(spec.params),
+        seed=spec.seed,
+        exact=spec.exact,
+        threads=spec.resources.threads,
+        rehearsal=host.rehearsal,
+    )
+    setup.configure_torch()
+    if cuda:
+        worker.vitals.more_usage = partial(_gpu_usage, setup.device)
+    nccl_device = setup.device if cuda and host.nccl else None
+    network = Network(link, host.new_group, host.address, nccl_device, spec.heartbeat_timeout)
+    link.handlers[m.Probe] = lambda order: threading.Thread(
+        target=network.probe, args=[order], daemon=True
+    ).start()
+
+    link.wait(lambda: link.latest(m.Begin))
+    founder = link.latest(m.Begin).founder
+    team = ElasticTeam(worker.pulse, network, setup.device, founder)
+    session = WorkerSession(launch, setup, team, link, _origin(worker) if founder else None)
+    worker.before_exit.append(partial(session.chores.saver.finish, spec.step_timeout))
+    try:
+        with hosting(session):
+            run_script(Path(spec.script), spec.arguments)
+            worker.before_exit.append(atexit._run_exitfuncs)
+            worker.capture.flush()
+            session.finish()
+    except BaseException:
+        worker.joining = not session.has_trained
+        if session.chores.leading:
+            session.chores.publish()
+        raise
+
+
+def _origin(worker: "Worker") -> Origin:
+    launch = worker.launch
+    try:
+        origin = find_origin(Storage(launch.storage_url).job(launch.job_id), launch.spec)
+    except ValueError:
+        raise
+    except Exception as error:
+        raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
+    rows: list[Any] = origin.metrics
+    worker.link.record(*(MetricPoint(*row) for row in rows))
+    return origin
+
+
+def _gpu_usage(device: torch.device) -> dict[str, float]:
+    return {
+        "gpu_memory_bytes": torch.cuda.memory_reserved(device),
+        "gpu_percent": torch.cuda.utilization(device),
+    }

@@ -1,0 +1,119 @@
+"""Real jobs under a real supervisor, with the test in the controller's place."""
+
+import io
+import itertools
+import textwrap
+import zipfile
+
+import torch
+
+from surefoot.checkpoints import catalog
+from surefoot.jobs.reports import Event, Launch, LogLine, MetricPoint
+from surefoot.jobs.spec import JobSpec
+from surefoot.rehearsal.stage import LocalAttempt, Stage
+from surefoot.storage import Storage
+
+# Scripts can `from faults import ...`.
+FAULTS = '''
+import os, signal, pathlib
+
+def once(name):
+    """True for the first process of the job that asks."""
+    try:
+        pathlib.Path(os.environ["MARKS"], name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+def die_once(name="died"):
+    if once(name):
+        os.kill(os.getpid(), signal.SIGKILL)
+'''
+
+_numbers = itertools.count()
+
+
+class Job(Stage):
+    """`Job(tmp_path, script, workers=2, breakpoints=[3], exact=True)`; other keywords are spec."""
+
+    def __init__(
+        self, folder, script, workers=1, breakpoints=(), begin=LocalAttempt, files=None, **spec
+    ):
+        job_id = f"job{next(_numbers)}"
+        self.marks = folder / f"{job_id}-marks"
+        self.marks.mkdir()
+        self.storage = Storage(str(folder / "storage")).job(job_id)
+        archive = io.BytesIO()
+        with zipfile.ZipFile(archive, "w") as code:
+            for name, text in {"train.py": script, "faults.py": FAULTS, **(files or {})}.items():
+                code.writestr(name, textwrap.dedent(text))
+        self.storage.write(catalog.CODE, archive.getvalue())
+        secrets = spec.pop("secret_values", {})
+        if source := spec.pop("source", None):
+            only = spec["start_from"].get("only")
+            catalog.copy_start(source.storage, self.storage, with_artifacts=only is None)
+        defaults = {"entrypoint": "train.py", "workers": workers, "resources": {"cpu": 1, "gpu": 0}}
+        launch = Launch(
+            job_id,
+            1,
+            JobSpec.model_validate(defaults | spec),
+            str(folder / "storage"),
+            str(folder / "cache"),
+            secrets,
+            {"MARKS": str(self.marks)},
+            tuple(breakpoints),
+        )
+        super().__init__(launch, workers, begin, patience=120)
+
+    def until(self, condition):
+        try:
+            return super().until(condition)
+        except TimeoutError as error:
+            raise AssertionError(f"{error}\n{self.story()}") from None
+
+    def run_to(self, step):
+        report = super().run_to(step)
+        assert report.breakpoint == step, self.story()
+        return report
+
+    def succeed(self):
+        report = self.finish()
+        assert report.phase == "succeeded", self.story()
+        return report
+
+    def fail(self):
+        report = self.finish()
+        assert report.phase == "failed", self.story()
+        return report
+
+    def events(self, kind=None):
+        return [r for r in self.records if isinstance(r, Event) and kind in (None, r.kind)]
+
+    def lines(self):
+        return [record.text for record in self.records if isinstance(record, LogLine)]
+
+    def metric(self, name):
+        """By step, as the store would hold it."""
+        points = (r for r in self.records if isinstance(r, MetricPoint) and r.name == name)
+        return dict(sorted({point.step: point.value for point in points}.items()))
+
+    def artifact(self, path):
+        return self.storage.read(catalog.list_artifacts(self.storage)[path].location)
+
+    def load(self, path="model.pt"):
+        return torch.load(io.BytesIO(self.artifact(path)))
+
+    def story(self):
+        told = [
+            f"{r.worker}| {r.text}" if isinstance(r, LogLine) else f"[{r.step}] {r.message}"
+            for r in self.records
+            if not isinstance(r, MetricPoint)
+        ]
+        return "\n".join([*told[-80:], self.report.reason, self.report.error or ""])
+
+
+def run(folder, script, workers=1, **more):
+    """A job that has succeeded undisturbed."""
+    with Job(folder, script, workers, **more) as job:
+        job.succeed()
+    return job
