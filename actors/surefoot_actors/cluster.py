@@ -30,6 +30,7 @@ class LocalNode(Node):
     """Ray's processes on this machine. They die with the thread that starts them, however it ends.
 
     Without an `address` they are a head. `worker_home` is the HOME of all but the head's own.
+    With `drain_on_sigterm`, this process answers SIGTERM as `ray start --block` does.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class LocalNode(Node):
         gpus: int | None = None,
         labels: Mapping[str, str] | None = None,
         worker_home: str | None = None,
+        drain_on_sigterm: bool = False,
         **options: Any,
     ) -> None:
         self._worker_home = worker_home
@@ -61,7 +63,7 @@ class LocalNode(Node):
             max_worker_port=0,
             **options,
         )
-        super().__init__(params, head=address is None, shutdown_at_exit=False, spawn_reaper=True)
+        super().__init__(params, head=address is None, shutdown_at_exit=drain_on_sigterm)
 
     def start_ray_processes(self) -> None:
         if self._worker_home:

@@ -109,8 +109,7 @@ class RayNode:
 
     def drain(self):
         """What a spot notice or a pod's eviction does."""
-        with suppress(ProcessLookupError):
-            os.kill(self.facts["raylet"], signal.SIGTERM)
+        self._process.terminate()
 
     def freeze(self):
         signal_session(self._process.pid, signal.SIGSTOP)

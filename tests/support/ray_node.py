@@ -7,7 +7,7 @@ from pathlib import Path
 from surefoot_actors.cluster import LocalNode
 
 options = json.loads(sys.argv[1])
-node = LocalNode(Path(options.pop("folder")), **options)
+node = LocalNode(Path(options.pop("folder")), drain_on_sigterm=True, **options)
 raylet = node.all_processes["raylet"][0].process
 print(
     json.dumps({"id": node.node_id, "address": node.gcs_address, "raylet": raylet.pid}), flush=True
