@@ -153,6 +153,8 @@ class _Admission:
         claim.keep = frozenset(claim.nodes)
         if not reserve:  # the nodes may never come, so others may use the room meanwhile
             plan.undo(mark)
+        elif here:
+            self.found.clear()
         plan.ask_for_nodes(claim, job.min - here)
         plan.guaranteed[job.owner] += job.min * claim.cost
         claim.promised = True

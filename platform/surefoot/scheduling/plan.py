@@ -23,6 +23,7 @@ class Claim:
     barred: frozenset[int] = frozenset()
     nodes: dict[int, int] = field(default_factory=dict)
     size: int = 0
+    arriving: int = 0  # of `size`, those that are not present, and may have to wait for their room
     kept: int = 0  # its size before any job was admitted
     admitted: bool = False  # it runs, or has all of its `min` in the plan
     requeue: bool = False
@@ -34,7 +35,7 @@ class Claim:
 
     @property
     def spare(self) -> int:
-        return self.size - self.job.min if self.admitted else 0
+        return self.size - self.arriving - self.job.min if self.admitted else 0
 
 
 class Plan:
@@ -141,6 +142,7 @@ class Plan:
         present = claim.present.get(node, 0)
         if new := max(after, present) - max(before, present):
             self.ready.take(claim.shape, node, new)
+            claim.arriving += new
 
     def _located(self, workers: Mapping[str, int]) -> dict[int, int]:
         return {self.position[id]: n for id, n in workers.items() if n and id in self.position}

@@ -52,10 +52,14 @@ def may_stop(plan: Plan, claim: Claim, running: Sequence[Claim]) -> list[Claim]:
             and v.job.priority == job.priority
             and v.admitted
         ]
-        # A job that went ahead because its owner has less of the cluster had the right to.
+        # A job that went ahead because its owner had less of the cluster had the right to.
+        shares = dict(plan.guaranteed)
         own = sum(v.job.min * v.cost for v in passed if v.job.owner == job.owner)
         share = plan.guaranteed[job.owner] - own
-        victims += [v for v in passed if plan.guaranteed[v.job.owner] > share]
+        for victim in passed:
+            shares[victim.job.owner] -= victim.job.min * victim.cost
+            if shares[victim.job.owner] >= share:
+                victims.append(victim)
     return victims
 
 

@@ -34,7 +34,7 @@ def even_out(plan: Plan) -> None:
     pool = plan.free.copy()
     floors = {claim: claim.size for claim in takers}
     for donor in donors:
-        floors[donor], spare = donor.job.min, donor.spare
+        floors[donor], spare = donor.size - donor.spare, donor.spare
         for node, workers in sorted(donor.nodes.items(), key=lambda item: item[::-1]):
             pool.take(donor.shape, node, -min(workers, spare))
             spare -= min(workers, spare)
@@ -80,7 +80,7 @@ def _evens_out(plan: Plan, taker: Claim, over: Mapping[Claim, int]) -> Callable[
     """A move never leaves the taker ahead of the donor, so it is never made in reverse."""
 
     def may_give(donor: Claim) -> bool:
-        if donor not in over or donor.size <= over[donor]:
+        if donor not in over or donor.size <= over[donor] or donor.spare <= 0:
             return False
         if donor.job.priority != taker.job.priority:
             return donor.job.priority < taker.job.priority
