@@ -74,8 +74,14 @@ class Storage:
 
     def remove(self, path: str = "") -> None:
         """Delete a file or a folder, if it is there."""
+        target = f"{self._root}/{path}".rstrip("/")
         with suppress(FileNotFoundError):
-            self._fs.rm(f"{self._root}/{path}".rstrip("/"), recursive=True)
+            if self.local_path is not None:
+                self._fs.rm(target, recursive=True)
+                return
+            # An object store's `rm` would read "[1]" or "*" in a name as a pattern.
+            for file in self._fs.find(target):
+                self._fs.rm_file(file)
 
 
 @contextmanager
