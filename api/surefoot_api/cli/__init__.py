@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from surefoot_api.cli import files, inspect, server, steer, submit, tokens
+from surefoot_api.cli import demo, files, inspect, run, server, steer, submit, tokens, verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -31,7 +31,7 @@ def _surefoot(
 
 
 _VERBS: dict[str, list[Callable[..., None]]] = {
-    "Start": [server.server, submit.submit],
+    "Start": [demo.demo, server.server, submit.submit, run.run, verify.verify],
     "Watch": [
         inspect.ps,
         inspect.status,

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import StreamingResponse
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
@@ -14,6 +15,12 @@ from surefoot_api import schemas
 from surefoot_api.problems import reaching_storage
 from surefoot_api.service import AnyJob, Served
 
+
+class _FilePath(PathConvertor):
+    regex = "(?s:.+)"  # a file's name may hold a line break
+
+
+register_url_convertor("file", _FilePath())
 router = APIRouter(tags=["Files"])
 
 _BYTES = "application/octet-stream"
@@ -33,7 +40,7 @@ def list_checkpoints(job: AnyJob, service: Served) -> schemas.Page[schemas.Check
     return schemas.Page(items=[schemas.Checkpoint.model_validate(found) for found in manifests])
 
 
-@router.get("/jobs/{id}/checkpoints/{name}/{path:path}", **_DOWNLOAD)
+@router.get("/jobs/{id}/checkpoints/{name}/{path:file}", **_DOWNLOAD)
 def download_checkpoint_file(
     job: AnyJob, service: Served, name: str, path: str
 ) -> StreamingResponse:
@@ -58,7 +65,7 @@ def list_artifacts(job: AnyJob, service: Served) -> schemas.Page[schemas.Artifac
     return schemas.Page(items=items)
 
 
-@router.get("/jobs/{id}/artifacts/{path:path}", **_DOWNLOAD)
+@router.get("/jobs/{id}/artifacts/{path:file}", **_DOWNLOAD)
 def download_artifact(job: AnyJob, service: Served, path: str) -> StreamingResponse:
     folder = service.storage.job(job.id)
     with reaching_storage():

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import httpx2
@@ -16,6 +17,7 @@ log = logging.getLogger("surefoot.client")
 
 # The server pings an idle stream well within this.
 _TIMEOUT = httpx2.Timeout(60, connect=10)
+_trusted_certificates = cache(httpx2.create_ssl_context)  # loading them takes longer than a request
 
 
 class Session:
@@ -25,7 +27,7 @@ class Session:
         self._home = find_home()
         # A proxy from the environment cannot reach this machine's server, and would see the token.
         direct = dict.fromkeys(["all://127.0.0.1", "all://localhost", "all://[::1]"])
-        self._http = httpx2.Client(timeout=_TIMEOUT, mounts=direct)
+        self._http = httpx2.Client(timeout=_TIMEOUT, mounts=direct, verify=_trusted_certificates())
         self.url, self._token = self._locate()
 
     def _locate(self) -> tuple[str, str]:
@@ -33,7 +35,7 @@ class Session:
         url = (self._given_url or local_url).strip().rstrip("/")
         if not url:
             raise Unreachable(
-                f"No server has run with the home folder {self._home}. Start one with "
+                f"No server is running with the home folder {self._home}. Start one with "
                 "`surefoot server`, or set SUREFOOT_URL and SUREFOOT_TOKEN, or SUREFOOT_HOME."
             )
         if not url.startswith(("http://", "https://")):

@@ -65,7 +65,7 @@ def load(text: str, is_text: Callable[[Path], bool], limit: int, at: Path = ()) 
     except RecursionError:
         raise DocumentError(at, "is nested too deeply") from None
     except yaml.MarkedYAMLError as error:
-        raise DocumentError(at, _explain(error)) from None
+        raise DocumentError(at, _explain(error, text)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise DocumentError(at, f"line {line} holds a control character") from None
@@ -75,7 +75,10 @@ def load(text: str, is_text: Callable[[Path], bool], limit: int, at: Path = ()) 
         raise DocumentError(at, f"is not valid YAML: {error}") from None
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+    if found := re.search(r"^ *\xa0|:\xa0", text, re.MULTILINE):  # as pasted from a web page
+        line = text.count("\n", 0, found.start()) + 1
+        return f"line {line}: found a no-break space; YAML takes only plain spaces here"
     problem = ", ".join(filter(None, [error.context, error.problem]))
     if "'\\t'" in problem:
         problem = "found a tab; YAML takes only spaces here"

@@ -5,11 +5,12 @@ import time
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from surefoot.jobs.reports import Event, WorkerInfo
 from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import ACTIVE, FINISHED, NEXT, IllegalTransition, State, Wanted
+from surefoot.store.columns import AnyText
 from surefoot.store.records import append_records
 from surefoot.store.tables import jobs
 
@@ -59,7 +60,7 @@ class Job:
     metric_count: int
 
     @classmethod
-    def from_row(cls, row: Row[Any]) -> "Job":
+    def from_row(cls, row: Row) -> "Job":
         """From a row of `select(tables.jobs)`."""
         columns = row._mapping
         if row.spec_format != SPEC_FORMAT:
@@ -125,7 +126,7 @@ def get_job(connection: Connection, job_id: str, *, lock: bool = False) -> Job:
 
 def resolve_job(connection: Connection, reference: str) -> str:
     """The id of the one job that has this id; or else this name; or else an id that starts so."""
-    prefix = jobs.c.id.startswith(reference, autoescape=True)
+    prefix = func.substr(jobs.c.id, 1, len(reference), type_=AnyText) == reference
     for match in (jobs.c.id == reference, jobs.c.name == reference, prefix) if reference else ():
         query = select(jobs.c.id, jobs.c.state).where(match).order_by(jobs.c.created_at.desc())
         found = connection.execute(query.limit(6)).all()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, delete, insert, select, update
+from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from surefoot.jobs.reports import Event, LogLine, MetricPoint, Record
 from surefoot.settings import DEFAULT_LOG_BYTES
@@ -50,7 +50,7 @@ def append_records(
 
 
 def _write_lines(
-    connection: Connection, job_id: str, job: Row[Any], lines: list[LogLine], cap: int
+    connection: Connection, job_id: str, job: Row, lines: list[LogLine], cap: int
 ) -> int:
     position: int = job.log_bytes
     rows: list[dict[str, Any]] = []
@@ -76,7 +76,7 @@ def read_events(
     after: int = 0,
     limit: int = 1000,
     kinds: Sequence[str] = (),
-) -> Sequence[Row[Any]]:
+) -> Sequence[Row]:
     query = select(events).where(events.c.job_id == job_id, events.c.id > after)
     if kinds:
         query = query.where(events.c.kind.in_(kinds))
@@ -93,9 +93,9 @@ def read_logs(
     tail: bool = False,
     worker: str | None = None,
     search: str | None = None,
-) -> Sequence[Row[Any]]:
+) -> Sequence[Row]:
     """The first `limit` matching lines, or with `tail` the last. Either way, oldest first."""
-    query: Select[Any] = select(logs).where(logs.c.job_id == job_id, logs.c.id > after)
+    query = select(logs).where(logs.c.job_id == job_id, logs.c.id > after)
     if before is not None:
         query = query.where(logs.c.id < before)
     if worker:

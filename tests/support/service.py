@@ -1,0 +1,165 @@
+"""The real API under a real uvicorn, without a controller: tests write through the store.
+
+A test module gets the `api` fixture with `pytest_plugins = ["tests.support.service"]`.
+Modules import this one before pytest loads it as a plugin, hence: PYTEST_DONT_REWRITE
+"""
+
+import io
+import json
+import os
+import socket
+import threading
+import time
+import zipfile
+from datetime import UTC, datetime
+
+import httpx2
+import pytest
+import uvicorn
+
+from surefoot.checkpoints import catalog
+from surefoot.home import write_url
+from surefoot.jobs.reports import LogLine
+from surefoot.jobs.states import State
+from surefoot.scheduling.view import ClusterView, NodeView
+from surefoot.settings import ServerSettings
+from surefoot.store.jobs import change_state, get_job
+from surefoot.store.records import append_records
+from surefoot.store.snapshots import write_snapshot
+from surefoot_api.app import create_app
+
+SCRIPT = b"print('hello')\n"
+
+
+def zip_of(files, compression=zipfile.ZIP_DEFLATED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+class Api:
+    def __init__(self, home, **settings):
+        self.settings = ServerSettings(home=home, **settings)
+        self.start()
+
+    def start(self, port=0):
+        self.app = create_app(self.settings)
+        self.service = self.app.state.service
+        listener = socket.create_server(("127.0.0.1", port))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.port = listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        write_url(self.settings.home, self.url)
+        self._server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, ws="none"))
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+        self.http = self.client(self.settings.home_token())
+        assert self.http.get(f"{self.url}/healthz").status_code == 200
+
+    def stop(self):
+        self.http.close()
+        self.service.closing.set()
+        self._server.should_exit = True
+        self._thread.join(30)
+        assert not self._thread.is_alive()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def client(self, token=None):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        base = f"{self.url}/api/v1"
+        return httpx2.Client(
+            base_url=base, headers=headers, trust_env=False, verify=False, timeout=60
+        )
+
+    def client_for(self, name, role):
+        created = self.http.post("/tokens", json={"name": name, "role": role})
+        return self.client(created.json()["token"])
+
+    def post_job(self, code=("train.py", SCRIPT), http=None, headers=None, form=(), **spec):
+        data = {"spec": json.dumps({"entrypoint": "train.py", **spec}), **dict(form)}
+        return (http or self.http).post("/jobs", data=data, files={"code": code}, headers=headers)
+
+    def submit(self, **options):
+        response = self.post_job(**options)
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
+
+    def move(self, job_id, state, reason="As the test says", **columns):
+        """What the controller would do."""
+        with self.service.database.write() as connection:
+            if get_job(connection, job_id).state == State.QUEUED and state != State.STARTING:
+                change_state(connection, job_id, State.STARTING, "Starting workers")
+            change_state(connection, job_id, State(state), reason, **columns)
+
+    def record(self, job_id, records, **options):
+        with self.service.database.write() as connection:
+            append_records(connection, job_id, records, **options)
+
+    def print(self, job_id, *lines, worker="w1"):
+        self.record(job_id, [LogLine(time.time(), worker, line) for line in lines])
+
+    def snapshot(self, gpus=0, taken=None):
+        node = NodeView(
+            id="f00d" * 14,
+            hostname="n1",
+            address="127.0.0.1",
+            cpus=8,
+            gpus=gpus,
+            memory_bytes=10**9,
+        )
+        with self.service.database.write() as connection:
+            write_snapshot(connection, ClusterView(time=taken or datetime.now(UTC), nodes=[node]))
+
+    def checkpoint(self, job_id, step, weights=b"weights", artifacts=None):
+        """Commit a checkpoint and publish its artifacts. Returns its name."""
+        folder, name = self.service.storage.job(job_id), f"{step:08}"
+        published = {}
+        for index, (path, data) in enumerate((artifacts or {}).items()):
+            stored = catalog.write_file(folder, f"blobs/{name}-{index}", data)
+            published[path] = catalog.Artifact(blob=f"{name}-{index}", **stored.model_dump())
+        file = catalog.write_file(folder, f"checkpoints/{name}/state.safetensors", weights)
+        manifest = catalog.Manifest(
+            name=name,
+            step=step,
+            created=time.time(),
+            reason="timer",
+            objects=["model", "opt"],
+            files={"state.safetensors": file},
+            artifacts=published,
+        )
+        catalog.write_manifest(folder, manifest.folder, manifest)
+        catalog.write_artifacts(folder, published)
+        return name
+
+    def stored_code(self, job_id):
+        with zipfile.ZipFile(
+            io.BytesIO(self.service.storage.job(job_id).read(catalog.CODE))
+        ) as code:
+            return {name: code.read(name) for name in code.namelist()}
+
+    def is_empty(self):
+        return self.http.get("/jobs").json()["total"] == 0 and not self.service.storage.names(
+            "jobs"
+        )
+
+
+@pytest.fixture
+def api_home(tmp_path, monkeypatch):
+    """A home folder that clients in this process and its children find."""
+    for name in [name for name in os.environ if name.startswith("SUREFOOT_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SUREFOOT_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def api(api_home):
+    with Api(api_home) as running:
+        yield running

@@ -1,0 +1,85 @@
+"""Storage and the catalog behave alike in a folder and in S3."""
+
+import os
+
+import pytest
+
+from surefoot.checkpoints import catalog
+from surefoot.storage import Storage
+
+pytest_plugins = ["tests.support.servers"]
+
+
+@pytest.fixture
+def storage(storage_url):
+    return Storage(storage_url).job("j1")
+
+
+def test_files_and_folders(storage):
+    assert storage.names("a") == [] and not storage.exists("a/one")
+    for path, data in {"a/one": b"1", "a/b/two": b"2", "a/empty": b"", "ab": b"3"}.items():
+        storage.write(path, data)
+        assert storage.read(path) == data
+    assert storage.names("a") == ["b", "empty", "one"]
+    storage.write("a/one", b"again")
+    with storage.open("a/one") as file:
+        assert file.read() == b"again"
+    storage.remove("a")
+    storage.remove("a")
+    # Some S3 servers go on listing an emptied folder for a while, so ask for the files.
+    assert not any(map(storage.exists, ["a/one", "a/b/two", "a/empty"]))
+    assert storage.read("ab") == b"3"
+    for read in (storage.read, storage.open):
+        with pytest.raises(FileNotFoundError):
+            read("a/one")
+
+
+def test_removing_a_job_spares_one_whose_id_starts_alike(storage_url):
+    root = Storage(storage_url)
+    for job in ("j1", "j12"):
+        root.job(job).write("code.zip", b"x")
+    root.job("j1").remove()
+    assert not root.job("j1").exists("code.zip") and root.job("j12").exists("code.zip")
+
+
+def test_a_name_is_not_a_pattern(storage):
+    for name in ("x[1]", "x1", "x*"):
+        storage.write(name, name.encode())
+    assert storage.read("x[1]") == b"x[1]"
+    storage.remove("x[1]")
+    storage.remove("x*")
+    assert storage.names("") == ["x1"]
+
+
+@pytest.mark.parametrize("size", [10, 55 * 2**20])  # S3 takes the larger in parts
+def test_a_failed_write_leaves_the_old_file(storage, size):
+    data = os.urandom(10) * (size // 10)
+    with storage.create("file") as file:
+        file.write(data)
+        assert not storage.exists("file")
+    with pytest.raises(ZeroDivisionError), storage.create("file") as file:
+        file.write(bytes(size))
+        raise ZeroDivisionError
+    assert storage.names("") == ["file"]
+    assert storage.read("file") == data
+
+
+def test_start_from_copies_the_newest_valid_checkpoint(storage, tmp_path):
+    for step in (1, 2, 3):
+        file = catalog.write_file(storage, f"checkpoints/{step}/state", b"step %d" % step)
+        manifest = catalog.Manifest(
+            name=str(step),
+            step=step,
+            created=0,
+            reason="timer",
+            objects=["model"],
+            files={"state": file},
+            artifacts={},
+        )
+        catalog.write_manifest(storage, manifest.folder, manifest)
+    storage.write("checkpoints/3/state", b"damaged")
+    storage.write("checkpoints/4/state", b"never committed")
+    assert [found.step for found in catalog.list_checkpoints(storage)] == [3, 2, 1]
+    target = Storage(str(tmp_path / "target"))
+    assert catalog.copy_start(storage, target, with_artifacts=True).step == 2
+    assert target.read("start/state") == b"step 2"
