@@ -228,6 +228,65 @@ class Published:
     artifacts: Artifacts
 
 
+# For `kind: torchrun`: each order, and then its answer.
+
+
+@dataclass(frozen=True)
+class Muster:
+    """Get the lasting folder ready, and find a free port."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Mustered:
+    generation: int
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """Run the script with these variables."""
+
+    generation: int
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Send the script SIGTERM, and SIGKILL after `grace` seconds."""
+
+    generation: int
+    grace: float
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The script has ended, and so have its child processes."""
+
+    generation: int
+    status: int  # negative for a signal
+    halted: bool = False  # it was still running when `Halt` came
+    killed: bool = False  # and when the grace ran out
+    time: float = 0.0  # when it began to fail, in seconds since the epoch
+    error: str = ""  # the line that names its exception, unless that only followed from `Halt`
+    output: str = ""  # that traceback, or else its last lines
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Publish the lasting folder."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Collected:
+    generation: int
+    problem: str | None = None
+
+
 Message = (
     Hello
     | Beat
@@ -258,4 +317,11 @@ Message = (
     | Entry
     | Cursor
     | Published
+    | Muster
+    | Mustered
+    | Spawn
+    | Halt
+    | Exited
+    | Collect
+    | Collected
 )

@@ -7,6 +7,7 @@ from surefoot.jobs.reports import Event, Launch, LogLine, Orders, Report
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
 from surefoot.supervision.backlog import Backlog
+from surefoot.supervision.gang import Gang
 from surefoot.supervision.keeper import Committed, Keeper, Superseded
 from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
@@ -30,7 +31,7 @@ class Supervisor:
     """To be called from one thread."""
 
     def __init__(self, launch: Launch, fleet: Fleet) -> None:
-        self.machine: Machine = Membership(launch)
+        self.machine: Machine = (Gang if launch.spec.kind == "torchrun" else Membership)(launch)
         self.traces: dict[int, dict[str, int]] = {}
         self._fleet = fleet
         self._backlog = Backlog()
@@ -64,8 +65,8 @@ class Supervisor:
             workers=machine.roster.describe(machine.members[0].id if machine.members else None),
             useful_workers=self._useful_workers,
             avoid=machine.roster.avoided(time.monotonic()),
-            digest=final and final.digest,
-            error=final and final.error,
+            digest=final.digest if final else None,
+            error=final.error if final else None,
             records=records,
             more=more,
             breakpoint=machine.breakpoint,

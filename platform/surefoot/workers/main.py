@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from surefoot.training.transport import Transport
 
 _BEAT_EVERY = 0.25
-_FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable")
+FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable")
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,15 @@ class Worker:
         link.start()
         try:
             self._fetch_code()
-            # Imported late, so that the supervisor hears of this worker while torch loads.
-            from surefoot.workers.training import train
+            if spec.kind == "torchrun":
+                from surefoot.workers.torchrun import serve
 
-            train(self)
+                serve(self)
+            else:
+                # Imported late, so that the supervisor hears of this worker while torch loads.
+                from surefoot.workers.training import train
+
+                train(self)
         except BaseException as error:
             self._report(error)
         threading.Event().wait()  # for `Leave`
@@ -115,12 +120,12 @@ class Worker:
         ):
             summary = f"Out of memory; lower micro_batch_size, or give each worker more. {summary}"
         faulty = (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)) or (
-            "CUDA" in summary and any(sign in summary for sign in _FAULTY_MACHINE)
+            "CUDA" in summary and any(sign in summary for sign in FAULTY_MACHINE)
         )
         print(traceback, end="")
         self.capture.flush()
-        blame = "node" if faulty else "script"
-        self.link.send(m.Failed(self.mask(summary), self.mask(traceback), blame, self.joining))
+        summary, traceback = self.mask(summary), self.mask(traceback)
+        self.link.send(m.Failed(summary, traceback, "node" if faulty else "script", self.joining))
 
     def _exit(self) -> NoReturn:
         try:
