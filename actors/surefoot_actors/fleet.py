@@ -13,10 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.jobs.reports import Launch
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause
+from surefoot_actors.environment import worker_environment
 from surefoot_actors.worker import WorkerActor
 
 _POLL_SECONDS = 30.0
-_PIP_SECONDS = 3600
 
 
 @dataclass
@@ -43,17 +43,10 @@ class RayFleet:
 
     def start(self, worker: str, node: str) -> None:
         spec = self._launch.spec
-        environment: dict[str, Any] = {}
-        if spec.pip:
-            environment = {
-                "pip": list(spec.pip),
-                "env_vars": self._launch.worker_env,  # pip's own settings are under HOME
-                "config": {"setup_timeout_seconds": _PIP_SECONDS},
-            }
         actor = WorkerActor.options(  # type: ignore[attr-defined]
             num_cpus=spec.resources.cpu or 1,
             num_gpus=spec.resources.gpu or 0,
-            runtime_env=environment,
+            runtime_env=worker_environment(self._launch),
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         ).remote()
         running = actor.run.remote(self._launch, worker, ray.get_runtime_context().current_actor)

@@ -13,7 +13,7 @@ from surefoot_actors.fleet import RayFleet
 
 
 # Each worker keeps a call to `poll` open.
-@ray.remote(num_cpus=0, max_concurrency=250_000, enable_task_events=False)
+@ray.remote(num_cpus=0, max_concurrency=250_000, enable_task_events=False)  # type: ignore[call-overload]
 class SupervisorActor:
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
         self._fleet = RayFleet(launch, lambda *exit: self._core.exited(*exit), self._cannot_start)

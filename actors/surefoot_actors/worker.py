@@ -49,7 +49,7 @@ def _new_group(name: str, rank: int, size: int) -> "Transport":
     return new_group(name, rank, size)
 
 
-@ray.remote(max_restarts=0, enable_task_events=False)
+@ray.remote(max_restarts=0, enable_task_events=False)  # type: ignore[call-overload]
 class WorkerActor:
     def run(self, launch: Launch, name: str, supervisor: Any) -> None:
         """Never returns. Being the actor's only task, the script gets the main thread."""

@@ -87,7 +87,7 @@ class Event:
     | --- | --- |
     | worker_started, worker_joined | node |
     | worker_left | node, cause: "shrink", "drain", "stop" or "finished" |
-    | worker_lost | node, cause: "crashed", "memory", "node", "silent", "stuck", "unreachable", "refused" |
+    | worker_lost | node, cause: see `surefoot.supervision.actions.Cause` |
     | worker_stuck | stack |
     | drain | node |
     | resized | workers, seconds |

@@ -17,7 +17,7 @@ from surefoot.workers import process
 from surefoot.workers.main import Host, Worker
 
 # Workers are forked from a process that has done the slow imports, and start in milliseconds.
-_PRELOAD = ["surefoot.rehearsal.fleet", "surefoot.workers.training", "torch._dynamo"]
+_PRELOAD = ["surefoot.rehearsal.fleet", "surefoot.workers.warm"]
 
 
 class _PipeWire:
@@ -25,14 +25,16 @@ class _PipeWire:
         self._pipe = pipe
 
     def send(self, messages: list[m.Message]) -> None:
-        with suppress(OSError):
-            return self._pipe.send(messages)
-        process.end()
+        try:
+            self._pipe.send(messages)
+        except OSError:
+            process.end()
 
     def receive(self) -> list[m.Message]:
-        with suppress(EOFError, OSError):
+        try:
             return [self._pipe.recv()]
-        process.end()
+        except (EOFError, OSError):
+            process.end()
 
 
 def _work(launch: Launch, name: str, pipe: Connection, rehearsal: bool) -> NoReturn:
@@ -57,6 +59,7 @@ class ProcessFleet:
     def __init__(self, launch: Launch, rehearsal: bool = False) -> None:
         self._launch = launch
         self._rehearsal = rehearsal
+        os.environ.update(process.FIXED_HASHING)
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(_PRELOAD)
         self._workers: dict[str, tuple[BaseProcess, Connection]] = {}

@@ -40,7 +40,7 @@ class LocalAttempt:
 
 
 class Stage:
-    """Nothing moves except inside `until`. Steps to stop at must be among the launch's breakpoints."""
+    """Nothing moves except inside `until`. It can stop only at the launch's breakpoints."""
 
     def __init__(
         self,
@@ -75,9 +75,9 @@ class Stage:
             if self._patience is not None and time.monotonic() - started > self._patience:
                 raise TimeoutError(f"Still waiting at step {report.step}: {report.reason}")
 
-    def run_to(self, step: int) -> Report:
+    def run_to(self, step: int, unless: Callable[[Report], bool] = lambda _: False) -> Report:
         self.orders = replace(self.orders, released=step - 1)
-        return self.until(lambda report: report.breakpoint == step)
+        return self.until(lambda report: report.breakpoint == step or unless(report))
 
     def finish(self) -> Report:
         self.orders = replace(self.orders, released=max(self.launch.breakpoints, default=0))

@@ -90,7 +90,7 @@ class Deadlines:
 def largest_clique(
     members: Sequence[Worker], reached: Mapping[str, frozenset[str]]
 ) -> list[Worker]:
-    """Members that all reach each other: as many holders of the state as greed finds, oldest first."""
+    """Members that all reach each other, with as many holders of the state as greed finds."""
 
     def linked(one: Worker, other: Worker) -> bool:
         return other.id in reached.get(one.id, ()) and one.id in reached.get(other.id, ())

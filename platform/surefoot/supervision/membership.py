@@ -103,9 +103,7 @@ class Membership(Machine):
                 now - self._resizing_since,
                 None,
             )
-            text = (
-                f"Training on {_workers(size)}. The change and the next step took {seconds:.2f} s."
-            )
+            text = f"Training on {_workers(size)}. The change and one step took {seconds:.2f} s."
             self.roster.tell("resized", text, workers=size, seconds=seconds)
 
     def _failed(self, now: float, worker: Worker, failure: m.Failed) -> None:

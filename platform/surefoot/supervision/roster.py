@@ -85,7 +85,7 @@ class Roster:
         return worker.noticed or worker.node in self.orders.draining
 
     def excess(self) -> list[Worker]:
-        """Those who should go. On each node, members are kept before others, and then the oldest."""
+        """Those who should go. A node keeps its members before others, and then its oldest."""
         room, excess = Counter(self.orders.nodes), []
         for worker in sorted(self.present(), key=lambda w: w.status is not Status.MEMBER):
             if room[worker.node] > 0 and not self.under_notice(worker):
@@ -173,8 +173,8 @@ class Roster:
                 id=worker.id,
                 node=worker.node,
                 state=state(worker),
-                pid=worker.hello and worker.hello.pid,
-                gpu=worker.hello and worker.hello.gpu,
+                pid=worker.hello.pid if worker.hello else None,
+                gpu=worker.hello.gpu if worker.hello else None,
                 leader=worker.id == leader,
                 seconds=worker.beat.seconds,
                 usage=worker.beat.usage,

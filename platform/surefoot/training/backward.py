@@ -162,7 +162,8 @@ class Backward:
 
     def _cover(self, pieces: list[tree.Piece[Extras]]) -> list[tree.Piece[Extras]]:
         """Put in empty leaves for the workers that had nothing to send."""
-        covered, leaf = [], 0
+        covered: list[tree.Piece[Extras]] = []
+        leaf = 0
         for piece in pieces:
             covered += [(empty, 1, [{}, {}, {}]) for empty in range(leaf, piece[0])]
             covered.append(piece)

@@ -25,7 +25,7 @@ def replica_check_due(step: int) -> bool:
 
 
 def fingerprints(tracked: Tracked) -> list[int]:
-    """One integer sum of each weight's bits: a single read of memory, on the tensor's own device."""
+    """One integer sum of each weight's bits: one read of memory, on the tensor's device."""
     sums = []
     for _, tensor in tracked.weights():
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()

@@ -24,7 +24,7 @@ _LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a
 
 def local_setup(*, use_gpu: bool = True, **settings: Any) -> Setup:
     cuda = use_gpu and torch.cuda.is_available()
-    defaults = {
+    defaults: dict[str, Any] = {
         "job_id": "local",
         "device": torch.device("cuda", 0) if cuda else torch.device("cpu"),
         "output_dir": Path("outputs").resolve(),

@@ -12,7 +12,7 @@ _LIBRARY = str(Path(__file__).parents[1])
 
 
 def run_script(script: Path, arguments: Sequence[str]) -> None:
-    """Runs it as `__main__`, which it stays: its classes must be found by name, and its files open."""
+    """Runs it as `__main__`, and leaves it so: its objects are still in use when it has ended."""
     main = types.ModuleType("__main__")
     main.__file__ = str(script.resolve())
     sys.modules["__main__"] = main

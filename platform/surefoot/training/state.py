@@ -164,17 +164,18 @@ def objects_in(snapshot: Snapshot) -> list[str]:
 
 
 def _refill(held: dict[Any, Any], values: Mapping[Any, Any]) -> None:
-    """In place and in depth: the script may hold `history = run.state.setdefault("history", [])`."""
+    """In place and in depth, since a script may keep a name for a list within `run.state`."""
     before = held.copy()
     held.clear()
     for key, value in values.items():
         old = before.get(key)
+        held[key] = value
         if type(old) is type(value) and isinstance(old, list):
-            old[:], value = value, old
+            old[:] = value
+            held[key] = old
         elif type(old) is type(value) and isinstance(old, dict):
             _refill(old, value)
-            value = old
-        held[key] = value
+            held[key] = old
 
 
 def _restore_gradient(parameter: Tensor, gradient: Tensor | None) -> None:

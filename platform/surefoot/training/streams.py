@@ -86,9 +86,9 @@ class StreamSource(Source):
         found = next(islice(self._steps, skip, None), None)
         if found is None:
             raise TrainingError(
-                f"The stream {type(self._batching.dataset).__name__} has no batch {offset} in epoch "
-                f"{epoch}. Its __iter__ must start afresh each time, and give every worker the "
-                "same samples."
+                f"The stream {type(self._batching.dataset).__name__} has no batch {offset} in "
+                f"epoch {epoch}. Its __iter__ must start afresh each time, and give every worker "
+                "the same samples."
             )
         sizes, ends_epoch, crc, cuts = found
         collated = self._batching.loader_workers

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class Note:
 def deal(micro_batches: int, workers: int) -> list[range]:
     """Even runs of micro-batches. The leader has other chores, so its run is never the longer."""
     cuts = [micro_batches * rank // workers for rank in range(workers + 1)]
-    return [range(start, stop) for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
 class Team:

@@ -167,7 +167,7 @@ class ElasticTeam(Team):
                 threading.Thread(target=self.group.abort, daemon=True).start()
 
     def _regroup(self, parked: bool) -> _Roll:
-        """The one path for start, resize, drain and failure: connect, see who is ahead, catch up."""
+        """For a start, a resize and a failure alike: connect, see who is ahead, catch up."""
         link, network = self._link, self._network
         with self.pulse.doing("waiting"):
             link.wait(lambda: self.outdated)

@@ -1,6 +1,7 @@
 """Making groups of workers, and passing bytes within one."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,7 +47,9 @@ class Network:
                 name = f"probe{order.probe}/{min(me, peer)}/{max(me, peer)}"
                 groups.append(self.new_group(name, int(me > peer), 2))
                 threads.append(_start(partial(try_pair, peer, groups[-1], name)))
-        _start(lambda: [thread.join() for thread in threads]).join(self.timeout / 2)
+        deadline = time.monotonic() + self.timeout / 2
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
         self.link.send(m.Reached(order.probe, frozenset(reached)))
         self.link.wait(lambda: self.link.generation(m.Plan) > order.probe)
         for group in groups:  # not before: a peer may still be reading

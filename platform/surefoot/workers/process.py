@@ -12,6 +12,9 @@ from typing import NoReturn
 
 import psutil
 
+# Or `list(set(text))` would number a vocabulary differently on each worker.
+FIXED_HASHING = {"PYTHONHASHSEED": "0"}
+
 # Waits for the worker's end of a pipe to close, which SIGKILL does too.
 _SWEEPER = 'trap "" TERM INT; read -r _; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
 
@@ -33,8 +36,7 @@ def isolate() -> Path:
         check=True,
     )
     os.close(read_end)
-    held = [write_end]
-    os.register_at_fork(after_in_child=lambda: held and os.close(held.pop()))
+    os.register_at_fork(after_in_child=os.fdopen(write_end, "wb").close)
     return folder
 
 
@@ -48,7 +50,7 @@ def keep_freed_memory() -> None:
 
 
 def end() -> NoReturn:
-    """Exit at once: no `finally` or `except` of the script's may go on with a half-trained model."""
+    """Exit at once, so that no `finally` in the script goes on with a half-trained model."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.send_signal(signal.SIGKILL)

@@ -1,0 +1,19 @@
+"""The `verify` verb."""
+
+import typer
+
+from surefoot_api.cli.local import Overrides, SpecFile, read_spec, refuse
+
+
+def verify(spec_file: SpecFile, overrides: Overrides = None) -> None:
+    """Check here that a script ends with the same bits through a resize, a kill and a resume."""
+    spec = read_spec(spec_file, overrides)
+    from surefoot.client.errors import ClientError
+    from surefoot.rehearsal import verify as rehearsal
+
+    try:
+        verdict = rehearsal.verify(spec, spec_file.parent, typer.echo)
+    except ClientError as error:
+        refuse(str(error))
+    typer.echo(verdict.explanation)
+    raise typer.Exit(0 if verdict.same else 1)

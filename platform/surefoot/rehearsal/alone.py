@@ -1,0 +1,41 @@
+"""A job in this very process."""
+
+import os
+import sys
+from pathlib import Path
+
+from surefoot.jobs.spec import JobSpec
+from surefoot.training.script import describe_failure, run_script
+from surefoot.workers.process import keep_freed_memory
+
+
+def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
+    """Prints the weights' digest last, and returns an exit status."""
+    output = output.resolve()
+    os.environ.update({"OMP_NUM_THREADS": str(spec.resources.threads), **spec.env})
+    keep_freed_memory()
+    # torch reads the environment as it loads.
+    from surefoot.training.local import LocalSession, local_setup
+    from surefoot.training.run import hosting
+
+    setup = local_setup(
+        use_gpu=spec.resources.gpu != 0,
+        output_dir=output,
+        params=dict(spec.params),
+        seed=spec.seed,
+        exact=spec.exact,
+        threads=spec.resources.threads,
+    )
+    setup.configure_torch()
+    session = LocalSession(setup)
+    os.chdir(code)
+    try:
+        with hosting(session):
+            run_script(Path(spec.script), spec.arguments)
+            session.settle()
+    except Exception as error:
+        print(describe_failure(error)[1], end="", file=sys.stderr)
+        return 1
+    if session.state.tracked.objects:
+        print(f"digest {session.state.tracked.plus({}).digest()}")
+    return 0
