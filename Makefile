@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-all lint
 
 install: .venv/.installed
 
@@ -14,6 +14,9 @@ demo: install
 	$(BIN)/surefoot demo
 
 test: install
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-all: install
 	$(BIN)/pytest $(ARGS)
 
 lint: install

@@ -7,16 +7,21 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from surefoot.jobs import document
-from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, Section, StartFrom, Workers
+from surefoot.jobs.methods import Scaling, Sync
+from surefoot.jobs.section import Section
+from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, StartFrom, Workers
 
 MAX_SPEC_BYTES = 128 * 1024
 _MOST_PROBLEMS = 20
+_SHORTHANDS = {"start_from": "job", "sync": "method"}
 _SECTIONS: dict[document.Path, type[Section]] = {
     (): JobSpec,
     ("workers",): Workers,
     ("resources",): Resources,
     ("start_from",): StartFrom,
     ("checkpoint",): CheckpointPolicy,
+    ("scaling",): Scaling,
+    ("sync",): Sync,
 }
 
 
@@ -134,8 +139,8 @@ def _apply(override: str, data: dict[str, Any]) -> None:
 
     if path[0] == "workers" and "workers" in data:
         data["workers"] = Workers.spelled_out(data["workers"])
-    if path[0] == "start_from" and isinstance(data.get("start_from"), str):
-        data["start_from"] = {"job": data["start_from"]}
+    if path[0] in _SHORTHANDS and isinstance(data.get(path[0]), str):
+        data[path[0]] = {_SHORTHANDS[path[0]]: data[path[0]]}
     for depth, name in enumerate(path[:-1], start=1):
         if data.get(name) is None:
             data[name] = {}

@@ -1,14 +1,15 @@
 """What a job asks for. `surefoot.jobs.parsing` reads one from YAML or JSON."""
 
-import difflib
 import math
 import posixpath
 import re
 import shlex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from surefoot.jobs.methods import Scaling, Sync, conflict
+from surefoot.jobs.section import Section
 from surefoot.jobs.values import (
     Line,
     NotBool,
@@ -24,15 +25,6 @@ MAX_WORKERS = 100_000
 
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS), NotBool]
 Priority = Annotated[int, Field(ge=-1_000_000, le=1_000_000), NotBool]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @classmethod
-    def nearest_key(cls, key: str) -> str | None:
-        matches = difflib.get_close_matches(key.lower(), cls.model_fields, n=1)
-        return matches[0] if matches else None
 
 
 class Workers(Section):
@@ -131,6 +123,9 @@ class JobSpec(Section):
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     heartbeat_timeout: Seconds = 10.0
     step_timeout: Seconds = 300.0
+    scaling: Scaling | None = None
+    sync: Sync = Sync()
+    compress: Literal["bf16"] | None = None
 
     @property
     def script(self) -> str:
@@ -166,6 +161,13 @@ class JobSpec(Section):
         if both := sorted(set(names) & set(info.data.get("env", ()))):
             raise ValueError(f"{', '.join(both)} is also under env; keep one of the two")
         return list(dict.fromkeys(names))
+
+    @field_validator("exact", "scaling", "sync", "compress")
+    @classmethod
+    def _fits_the_keys_above(cls, value: Any, info: Any) -> Any:
+        if why := conflict(info.field_name, value, info.data):
+            raise ValueError(why)
+        return value
 
 
 def _words(entrypoint: str) -> list[str]:

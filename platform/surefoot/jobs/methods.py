@@ -1,0 +1,76 @@
+"""The sections of a job spec that change its arithmetic: a larger batch, and rarer exchanges."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from surefoot.jobs.section import Section
+from surefoot.jobs.values import NotBool
+
+MAX_FACTOR = 4096
+Factor = Annotated[int, Field(ge=1, le=MAX_FACTOR), NotBool]
+
+
+class Scaling(Section):
+    """Multiplies the script's batch by `factor`, and adjusts the learning rate by `rule`."""
+
+    rule: Literal["none", "linear", "sqrt", "adascale"] = "adascale"
+    factor: Factor | Literal["auto"]
+    max_factor: Factor = 16  # the cap of `auto`
+    warmup: Annotated[int, Field(ge=0, le=2**53), NotBool] = 100  # steps, for `linear`
+
+    @field_validator("rule", mode="before")
+    @classmethod
+    def _empty_is_none(cls, rule: Any) -> Any:
+        return "none" if rule is None else rule
+
+    @field_validator("factor", mode="wrap")
+    @classmethod
+    def _one_message(cls, factor: Any, check: Any) -> Any:
+        try:
+            return check(factor)
+        except ValueError:
+            raise ValueError(f"write auto, or a whole number from 1 to {MAX_FACTOR}") from None
+
+
+class Sync(Section):
+    """How replicas are kept together. Also written as just the method."""
+
+    method: Literal["allreduce", "local_sgd", "diloco", "easgd"] = "allreduce"
+    every: Annotated[int, Field(ge=1, le=1_000_000), NotBool] = 1
+    outer_lr: Annotated[float, Field(gt=0), NotBool] = 0.7  # for diloco
+    outer_momentum: Annotated[float, Field(ge=0, lt=1), NotBool] = 0.9  # for diloco
+    beta: Annotated[float, Field(gt=0, le=1), NotBool] = 0.9  # for easgd
+
+    @property
+    def periodic(self) -> bool:
+        return self.method != "allreduce"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"method": value}
+        if isinstance(value, dict) and value.get("method", "allreduce") != "allreduce":
+            return {"every": 10, **value}
+        return value
+
+    @model_validator(mode="after")
+    def _allreduce_is_every_step(self) -> Self:
+        if not self.periodic and self.every != 1:
+            raise ValueError("allreduce runs at every step; choose local_sgd, diloco or easgd")
+        return self
+
+
+def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
+    """Why this key cannot stand beside the rest of the spec."""
+    if not (value.periodic if key == "sync" else value):
+        return None
+    if spec.get("kind") == "torchrun":
+        return "needs the Surefoot library, so it cannot be used with kind: torchrun"
+    if key in ("sync", "compress") and spec.get("exact"):
+        return "makes the result depend on the number of workers, so it cannot be used with exact"
+    if key == "sync" and spec.get("scaling"):
+        return "never computes the whole batch's gradient, so it cannot be used with scaling"
+    return None
