@@ -101,8 +101,8 @@ class RayNode:
         return self.facts["id"]
 
     @property
-    def running(self):
-        return alive(self.facts["raylet"])
+    def ended(self):
+        return not alive(self._process.pid)
 
     def processes(self):
         return session_members(self._process.pid)
@@ -133,9 +133,9 @@ class RayCluster:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
-        self._node_env = {**clean_env(), **private, **no_idle_workers, **(env or {})}
+        self.node_env = {**clean_env(), **private, **no_idle_workers, **(env or {})}
         # For a server or another driver.
-        self.env = {**self._node_env, "HOME": str(Path.home())}
+        self.env = {**self.node_env, "HOME": str(Path.home())}
         port = free_port()
         self.address = f"127.0.0.1:{port}"
         self._head_options = {"cpus": 0, "gpus": 0, "gcs_server_port": port, **head}
@@ -169,7 +169,7 @@ class RayCluster:
 
     def _start(self, env, **options):
         folder = self._scratch / str(len(self._started))
-        self._started.append(RayNode(folder, {**self._node_env, **(env or {})}, **options))
+        self._started.append(RayNode(folder, {**self.node_env, **(env or {})}, **options))
         return self._started[-1]
 
 

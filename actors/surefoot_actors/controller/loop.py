@@ -40,6 +40,7 @@ class Controller:
         self._history: defaultdict[str, History] = defaultdict(History)
         self._strangers, self._demand = picture.Strangers(), Demand()
         self._nodes: list[RayNode] = []
+        self._head: RayNode | None = None
         self._allocations: dict[str, Allocation] = {}
         self._due: defaultdict[str, float] = defaultdict(float)
 
@@ -61,6 +62,7 @@ class Controller:
         busy = bool(self._ledger.jobs)
         if self._every("look", BUSY_INTERVAL if busy else IDLE_INTERVAL, or_now=changed):
             self._nodes = cluster.look()
+            self._head = next((node for node in self._nodes if node.head), None)
             self._allocate()
             if self._every("publish", 1, or_now=changed):
                 self._publish()
@@ -76,11 +78,17 @@ class Controller:
             self._due[task] = now + interval
         return due
 
+    def _ending(self) -> str | None:
+        """Why every supervisor is about to be lost, if so."""
+        if self.closing:
+            return "The server was stopped"
+        return "The Ray head was given notice" if self._head and self._head.draining else None
+
     def _halt(self, job: OpenJob) -> Halt | None:
         link = self._links.get(job.row.id)
         # An adopted job that has not been heard from yet gets the benefit of the doubt.
         has_run = link is None or link.has_run or job.row.state == State.RUNNING
-        return verdicts.halt(job, time.time(), has_run=has_run, closing=self.closing)
+        return verdicts.halt(job, time.time(), has_run=has_run, closing=self._ending())
 
     def _match_links(self) -> bool:
         """End the supervisors of jobs that are over, and adopt those of active jobs."""
@@ -152,7 +160,7 @@ class Controller:
         asking = [
             picture.job_to_schedule(job, self._history[job_id], stopping=bool(self._halt(job)))
             for job_id, job in jobs.items()
-            if not self.closing or job.row.state in ACTIVE
+            if not self._ending() or job.row.state in ACTIVE
         ]
         nodes = self._strangers.nodes(now, self._nodes, asking)
         settings = self._settings
@@ -167,11 +175,11 @@ class Controller:
         history = self._history[job.row.id]
         history.promised = allocation.promised
         if job.row.state == State.QUEUED:
-            head = next((node.id for node in self._nodes if node.head), None)
+            head = self._head
             if head and allocation.nodes and (launch := self._ledger.start(job, allocation.nodes)):
                 history.grown_at = now
                 try:
-                    self._links[launch.job_id] = self._supervisors.start(launch, head)
+                    self._links[launch.job_id] = self._supervisors.start(launch, head.id)
                 except Exception as error:
                     cause = f"Its supervisor could not be started.\n{error}"
                     self._lose(launch.job_id, launch.attempt, cause, blame=True)

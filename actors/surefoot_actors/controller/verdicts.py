@@ -32,8 +32,8 @@ class Verdict:
     columns: dict[str, Any] = field(default_factory=dict)
 
 
-def halt(job: OpenJob, now: float, *, has_run: bool, closing: bool) -> Halt | None:
-    """`has_run`: this attempt has trained. `closing`: the server is stopping, and Ray with it."""
+def halt(job: OpenJob, now: float, *, has_run: bool, closing: str | None) -> Halt | None:
+    """`has_run`: this attempt has trained. `closing`: why all of Ray is about to end."""
     row = job.row
     if row.wanted == Wanted.CANCELLED:
         return Halt("cancel", State.CANCELLED, "Cancelling", "Cancelled on request")
@@ -51,8 +51,9 @@ def halt(job: OpenJob, now: float, *, has_run: bool, closing: bool) -> Halt | No
     if why_not := job.notes.requeue:
         return Halt("checkpoint", State.QUEUED, why_not, why_not)
     if closing:
-        why = "The server was stopped, and the job resumes when it is back"
-        return Halt("checkpoint", State.QUEUED, "The server is stopping", why)
+        return Halt(
+            "checkpoint", State.QUEUED, closing, f"{closing}; the job will resume by itself"
+        )
     return None
 
 

@@ -43,6 +43,7 @@ class Plan:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.now, self.policy = snapshot.now, snapshot.policy
+        self.autoscaling = bool(snapshot.groups)
         self.nodes = sorted((n for n in snapshot.nodes if not n.draining), key=lambda n: n.id)
         self.position = {node.id: at for at, node in enumerate(self.nodes)}
         labels = [node.labels for node in self.nodes]

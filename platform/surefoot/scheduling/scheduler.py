@@ -36,14 +36,17 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
     size = sum(nodes.values())
     if job.status == "queued" and size < job.min:
         return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True)
+    # Until its first worker is there, a node that it was given looks idle to the autoscaler.
+    keep = frozenset(n for n in nodes if plan.autoscaling and not job.held.get(n))
     if size == claim.want:
         capped = job.useful is not None and job.useful < job.max
-        return Allocation(nodes, reasons.has_all(job, size), satisfied=not capped)
+        return Allocation(nodes, reasons.has_all(job, size), satisfied=not capped, keep=keep)
     return Allocation(
         nodes,
         reasons.has_some(job, size, claim.want, _why_no_more(plan, claim, size)),
         yielded=claim.size < claim.kept,
         demand=claim.demand,
+        keep=keep,
     )
 
 
