@@ -1,0 +1,1 @@
+"""`surefoot demo`. The folder `job` is the example that it submits."""
