@@ -1,0 +1,21 @@
+"""The `soak` verb."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+
+def soak(
+    faults: Annotated[int, typer.Option(min=1, help="How many faults to throw.")] = 50,
+    seed: Annotated[int, typer.Option(help="Chooses the faults and their order.")] = 0,
+    nodes: Annotated[int, typer.Option(min=3, max=16, help="Ray nodes to start.")] = 3,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="FAULT", help="Throw only these kinds.")
+    ] = None,
+) -> None:
+    """Throw random faults at jobs on a private local cluster, and check every job's digest."""
+    # It runs Ray, which this package never imports.
+    command = [sys.executable, "-P", "-m", "surefoot_actors.soak"]
+    os.execv(sys.executable, [*command, str(faults), str(seed), str(nodes), *(only or ())])
