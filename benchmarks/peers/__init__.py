@@ -1,0 +1,1 @@
+"""Surefoot beside torchrun, Ray Train and torchft: `python -m benchmarks.peers --help`."""

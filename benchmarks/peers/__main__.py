@@ -1,0 +1,149 @@
+"""Surefoot through a real server, beside torchrun, Ray Train and torchft on the same work.
+
+Systems take turns within each repeat. Long trials run once, unless --repeats is given.
+Run it from the repository's root, on Linux, on a quiet machine. It exits with 1 if a run failed
+or the systems' losses differ; a missed target is only reported.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import chart, report, trials
+from benchmarks.peers.environments import REQUIREMENTS, python_of
+from benchmarks.peers.measures import MEASURES, MODELS, NEED_TWO_WORKERS, ROWS, Row
+from benchmarks.peers.report import Case, Results
+from benchmarks.peers.runs import Plan, Run, RunFailed
+from benchmarks.peers.systems import SYSTEMS, running
+from tests.support.clusters import Server
+
+_REPEATS = 3
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
+    add = parser.add_argument
+    for flag, choices in (("--measures", MEASURES), ("--systems", SYSTEMS), ("--models", MODELS)):
+        add(flag, nargs="+", choices=choices, default=choices, metavar="", help=", ".join(choices))
+    add("--repeats", type=int, help=f"default: {_REPEATS}")
+    add("--seconds", type=float, help="of steps to time in each run (default: 3)")
+    add("--workers", type=int, choices=(1, 2, 4, 8), help="default: 2, or 1 on a single GPU")
+    add("--micro-batches", type=int, choices=(2, 4, 8, 16, 32), default=8, help="in a step")
+    add("--cpu", action="store_true", help="leave CUDA devices unused")
+    add("--quick", action="store_true", help="one short run of each, to see that it works")
+    add("--json", type=Path, metavar="PATH", help="write every figure of every run here")
+    add("--chart", type=Path, metavar="PATH", help="write an SVG here")
+    add("--install", action="store_true", help="only install the peers, which needs the network")
+    options = parser.parse_args()
+    options.gpus = [] if options.cpu or options.install else find_gpus()
+    options.workers = options.workers or min(2, len(options.gpus) or 2)
+    if options.workers > min(options.micro_batches, len(options.gpus) or options.workers):
+        parser.error("each worker needs a micro-batch, and a GPU of its own unless --cpu is given")
+    return options
+
+
+def find_gpus() -> list[str]:
+    """Asked of another process, so that this one holds neither torch nor a device."""
+    names = "print(cuda.get_device_name(number))"
+    code = f"from torch import cuda\nfor number in range(cuda.device_count()): {names}"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+
+
+def describe_machine(gpus: Sequence[str]) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    cpus = f"{len(os.sched_getaffinity(0))} cores of {next(names, platform.machine())}"
+    devices = f", {len(gpus)} of {gpus[0]}" if gpus else ""
+    return f"{cpus}{devices}; torch {version('torch')}, Ray {version('ray')}."
+
+
+def schedule(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Case]:
+    """Rows share runs. Each repeat starts with another system, so that drift falls on all."""
+    groups: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for row in rows:
+        repeats = options.repeats or (1 if row.once or options.quick else _REPEATS)
+        for model in filter(None, (row.per, row.model)):
+            group = groups[row.trial.__name__, model]
+            for system in (system for system in row.systems if system in options.systems):
+                group[system] = max(repeats, group.get(system, 0))
+    for repeat in range(options.repeats or _REPEATS):
+        for (trial, model), group in groups.items():
+            systems = [system for system, repeats in group.items() if repeat < repeats]
+            for turn in range(len(systems)):
+                yield Case(trial, model, systems[(turn + repeat) % len(systems)])
+
+
+def measure(cases: Sequence[Case], options: argparse.Namespace) -> tuple[Results, list[str]]:
+    results: Results = defaultdict(list)
+    problems, server, workers = [], None, options.workers
+    seconds = options.seconds or (0.5 if options.quick else 3.0)
+    base = Plan("mlp-tiny", workers, workers, options.micro_batches, bool(options.gpus))
+
+    def start(case: Case, **changes: Any) -> AbstractContextManager[Run]:
+        return running(case.system, replace(base, model=case.model, **changes), server)
+
+    with ExitStack() as stack:
+        if any(case.system.startswith("surefoot") for case in cases):
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory()), "home")
+            pool = "--cpus", workers, "--gpus", workers * base.cuda
+            server = stack.enter_context(Server(home, *pool))
+            with running("surefoot", base, server) as warming:
+                warming.reach(0)
+        for number, case in enumerate(cases, 1):
+            bench = trials.Bench(partial(start, case), case.system, workers, seconds, options.quick)
+            try:
+                figures = getattr(trials, case.trial)(bench)
+                results[case].append(figures)
+                told = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+            except RunFailed as error:
+                problems.append(f"{' '.join(case)} failed. {error}")
+                told = "failed"
+            print(f"[{number}/{len(cases)}] {' '.join(case)}: {told}", file=sys.stderr)
+    return results, problems + report.unequal_work(results)
+
+
+def main() -> int:
+    options = parse()
+    rows = [
+        row
+        for row in ROWS
+        if row.measure in options.measures
+        and row.model in options.models
+        and (options.workers > 1 or row.trial not in NEED_TWO_WORKERS)
+    ]
+    cases = list(schedule(rows, options))
+    if not cases:
+        sys.exit("No measure fits that choice of systems, models and workers.")
+    for peer in sorted(REQUIREMENTS.keys() & {case.system for case in cases}):
+        python_of(peer)
+    if options.install:
+        return 0
+    results, problems = measure(cases, options)
+    summaries = [found for row in rows if (found := report.summarise(row, results))["systems"]]
+    setting = f"Workers: {options.workers}, on {describe_machine(options.gpus)}"
+    if options.quick:
+        setting += " Cut short by --quick."
+    print(setting, *report.table(summaries), *problems, sep="\n")
+    if options.json:
+        runs = [{**case._asdict(), "runs": figures} for case, figures in results.items()]
+        whole = {"setting": setting, "rows": summaries, "trials": runs, "problems": problems}
+        options.json.write_text(json.dumps(whole, indent=1))
+    if options.chart:
+        options.chart.write_text(chart.draw(summaries, setting))
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

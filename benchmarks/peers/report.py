@@ -1,0 +1,79 @@
+"""Figures as medians, spread, ratios and verdicts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+from benchmarks.peers.measures import UNITS, Row
+from benchmarks.peers.trials import Figures
+
+
+class Case(NamedTuple):
+    trial: str
+    model: str
+    system: str
+
+
+Results = dict[Case, list[Figures]]
+Summary = dict[str, Any]
+
+
+def summarise(row: Row, results: Results) -> Summary:
+    def values(system: str, model: str) -> list[float]:
+        return [f[row.figure] for f in results.get(Case(row.trial.__name__, model, system), [])]
+
+    def meets(value: float, target: float) -> bool:
+        return value >= target if row.more_is_better else value <= target
+
+    systems = {}
+    for system in row.systems:
+        found = [value * UNITS.get(row.unit, 1) for value in values(system, row.model)]
+        if row.per is not None:
+            base = values(system, row.per)
+            found = [value / median(base) for value in found] if base else []
+        if found:
+            systems[system] = {"median": median(found), "values": found}
+    if subject := systems.get(row.systems[0]):
+        if row.limit is not None:
+            subject |= {"target": row.limit, "met": meets(subject["median"], row.limit)}
+        for system, entry in systems.items():
+            if entry is not subject and entry["median"] > 0:
+                entry["ratio"] = subject["median"] / entry["median"]
+                if target := row.ratios.get(system):
+                    entry |= {"target": target, "met": meets(entry["ratio"], target)}
+    named = ("measure", "title", "model", "unit", "more_is_better")
+    return {**{name: getattr(row, name) for name in named}, "systems": systems}
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def table(summaries: Sequence[Summary]) -> Iterator[str]:
+    yield "A ratio is the first system's median over that line's."
+    for summary in summaries:
+        yield f"\n{summary['title']}, {summary['model']} ({summary['unit']})"
+        for system, entry in summary["systems"].items():
+            values = entry["values"]
+            spread = f"{figure(min(values))} to {figure(max(values))}" if values[1:] else "one run"
+            ratio = f"ratio {entry['ratio']:.3f}" if "ratio" in entry else ""
+            line = f"  {system:<17}{figure(entry['median']):>8}   {spread:<20}{ratio:<14}"
+            if "target" in entry:
+                bound = "at least" if summary["more_is_better"] else "at most"
+                line += f"{'met' if entry['met'] else 'MISSED'}: {bound} {entry['target']:.3g}"
+            yield line.rstrip()
+
+
+def unequal_work(results: Results) -> list[str]:
+    """An early loss that differs would show that the systems are not doing the same training."""
+    losses: dict[str, dict[str, float]] = defaultdict(dict)
+    for case, runs in results.items():
+        # These two are limits, and do other arithmetic by design.
+        if case.trial == "steady" and case.system not in ("ddp-one-batch", "no-communication"):
+            losses[case.model][case.system] = median(figures["loss"] for figures in runs)
+    return [
+        f"The systems' losses on {model} differ, so their work does: {found}"
+        for model, found in losses.items()
+        if not max(found.values()) - min(found.values()) < 1e-4
+    ]
