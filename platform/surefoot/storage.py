@@ -11,6 +11,16 @@ from typing import BinaryIO
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+STORAGE_SILENCE = 60  # seconds that one write may take before a job warns of it
+
+
+class NotShared(ValueError):
+    def __init__(self, node: str, url: str) -> None:
+        super().__init__(
+            f"{node} cannot see the job's files at {url}. All nodes must share the server's "
+            "storage: mount that folder on each, or use --storage s3://..."
+        )
+
 
 class Storage:
     """A folder of files that appear whole or not at all. Paths are relative, with slashes."""
@@ -31,7 +41,12 @@ class Storage:
         return Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def exists(self, path: str) -> bool:
-        return bool(self._fs.exists(f"{self._root}/{path}"))
+        """Raises if the storage cannot say, where fsspec's `exists` would answer no."""
+        try:
+            self._fs.info(f"{self._root}/{path}")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def names(self, path: str) -> list[str]:
         """What a folder holds; nothing if there is no such folder."""

@@ -3,6 +3,7 @@
 code.zip                          the uploaded code
 checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
 checkpoints/NAME/...              the files that the manifest lists
+attempts/NUMBER                   one for each supervisor; only the highest may commit
 start/                            the checkpoint copied in for `start_from`, laid out likewise
 artifacts.json                    the newest published contents of `run.output_dir`
 blobs/                            those files' bytes, which checkpoints share
@@ -109,6 +110,12 @@ def committed(job: Storage) -> Iterator[Manifest | InvalidCheckpoint]:
             continue
         except InvalidCheckpoint as problem:
             yield problem
+
+
+def unfinished(job: Storage) -> list[str]:
+    """The names of those that were never committed, or not yet."""
+    names = job.names("checkpoints")
+    return [name for name in names if not job.exists(f"checkpoints/{name}/manifest.json")]
 
 
 def list_checkpoints(job: Storage) -> list[Manifest]:

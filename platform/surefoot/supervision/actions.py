@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from surefoot.supervision.messages import Message
 
-# Why a worker was lost. The first three are its own doing, and count against the job.
-Cause = Literal["crashed", "memory", "stuck", "node", "silent", "unreachable", "refused"]
+# Why a worker was lost. "faulty" is an error that points at its machine, such as a failing GPU.
+Cause = Literal["crashed", "memory", "stuck", "node", "faulty", "silent", "unreachable", "refused"]
+OWN_DOING = ("crashed", "memory", "stuck")  # these count against the job
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,49 @@
 """Records that the controller has not stored yet."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from itertools import islice
 
 from surefoot.jobs.reports import Event, LogLine, MetricPoint, Record
 
-_BATCH = 5000
-# While the controller is away, logs give way long before metrics do. Events never do.
-_ROOM = {LogLine: 200_000, MetricPoint: 2_000_000}
+BATCH = 5000
+# Each kind has its own room, so that a flood of lines pushes out no metric. Events always fit.
+LOG_BYTES, METRIC_POINTS = 64 << 20, 2_000_000
+_ROOM: dict[type, int] = {LogLine: LOG_BYTES, MetricPoint: METRIC_POINTS}
+_NAMES: dict[type, str] = {LogLine: "log lines", MetricPoint: "metric points"}
+_LINE_OVERHEAD = 256  # about what Python takes to hold a line
 
 
 class Backlog:
     def __init__(self) -> None:
         self._records: deque[Record] = deque()
         self._acked = 0
-        self._dropped = 0
+        self._held: Counter[type] = Counter()
+        self._dropped: Counter[type] = Counter()
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Event) or len(self._records) < _ROOM[type(record)]:
-            self._records.append(record)
+        kind = type(record)
+        if kind in _ROOM and (kind in self._dropped or self._held[kind] >= _ROOM[kind]):
+            self._dropped[kind] += 1
         else:
-            self._dropped += 1
+            self._records.append(record)
+            self._held[kind] += _size(record)
 
     def after(self, acked: int) -> tuple[tuple[Record, ...], bool]:
         """The next records, and whether more follow."""
         while self._acked < acked and self._records:
-            self._records.popleft()
+            record = self._records.popleft()
+            self._held[type(record)] -= _size(record)
             self._acked += 1
-        if self._dropped and len(self._records) < _BATCH:
-            text = (
-                f"{self._dropped} log lines and metrics were dropped: the server was away too long."
-            )
-            self._records.append(Event(time.time(), "warning", text))
-            self._dropped = 0
-        return tuple(islice(self._records, _BATCH)), len(self._records) > _BATCH
+        for kind in [kind for kind in self._dropped if self._held[kind] <= _ROOM[kind] // 2]:
+            what = f"{self._dropped.pop(kind)} {_NAMES[kind]} were dropped"
+            why = "they came faster than the server stored them, or it was away too long"
+            self.add(Event(time.time(), "warning", f"{what}: {why}."))
+        return tuple(islice(self._records, BATCH)), len(self._records) > BATCH
 
     def metrics(self) -> list[MetricPoint]:
         return [record for record in self._records if isinstance(record, MetricPoint)]
+
+
+def _size(record: Record) -> int:
+    return len(record.text) + _LINE_OVERHEAD if isinstance(record, LogLine) else 1

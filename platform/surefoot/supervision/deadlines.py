@@ -1,108 +1,164 @@
-"""Telling a dead or stuck worker from a slow one, by its heartbeats alone. Pure."""
+"""Telling a dead or stuck worker from a slow one, by its heartbeats alone. Pure.
 
+A beat is evidence only of the moment it was sent. So a worker is called stuck, or a group jammed,
+by the time of its last beat; one whose beats have stopped is judged on its silence alone.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from surefoot.jobs.spec import JobSpec
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause
 from surefoot.supervision.roster import Status, Worker
 
 _IN_TRANSPORT = ("waiting", "communication")
 _IN_USER_CODE = ("script", "data", "compute")
+_TIME_TO_APPEAR, _TIME_FOR_PIP = 300.0, 3600.0
 _STARTING_SILENCE = 60.0  # loading large libraries can hold the interpreter for long
 _SUSPECT_SILENCE = 2.0  # once a peer has seen a connection break
+_BLACKOUT_FACTOR = 3
+_WIDEN_FACTOR = 4
 _SLOWEST_FACTOR = 4  # of the longest stretch of user code that has come to an end
 _LENIENT_FACTOR = 12  # for a stack that keeps changing, and for code between loops
 _NCCL_CONNECT_FACTOR = 6
+_MOST_TRANSFER_FACTOR = 8
+_BEATS_PER_SECOND = 500  # of all members together; one Ray actor takes a few thousand calls
 
 
 @dataclass
 class Deadlines:
-    heartbeat_timeout: float
-    step_timeout: float
-    on_gpus: bool = False
+    spec: JobSpec
     longest_stretch: float = 0.0
+    _heartbeat_factor: int = 1
+    _transfer_factor: int = 1
+    _holder_heard: float = 0.0
+    _deaf_at: float = -math.inf
+
+    @property
+    def heartbeat_limit(self) -> float:
+        timeout = self.spec.heartbeat_timeout
+        return min(timeout * self._heartbeat_factor, max(timeout, self.spec.step_timeout))
+
+    @property
+    def step_limit(self) -> float:
+        return max(self.spec.step_timeout, _SLOWEST_FACTOR * self.longest_stretch)
+
+    def beat_every(self, members: int) -> float:
+        return min(members / _BEATS_PER_SECOND, self.spec.heartbeat_timeout / 4)
+
+    def allow_longer_silence(self) -> bool:
+        """A call that holds the interpreter stops the heartbeat too. False if at the most."""
+        before = self.heartbeat_limit
+        if before < self.spec.step_timeout:
+            self._heartbeat_factor *= _WIDEN_FACTOR
+        return self.heartbeat_limit > before
+
+    def allow_longer_transfers(self) -> None:
+        self._transfer_factor = min(2 * self._transfer_factor, _MOST_TRANSFER_FACTOR)
 
     def observe(self, now: float, worker: Worker, beat: m.Beat) -> None:
         before = worker.beat
         if beat.ticks != before.ticks:
             if before.in_step and before.activity in _IN_USER_CODE:
                 self.longest_stretch = max(self.longest_stretch, now - worker.ticked)
-            worker.ticked, worker.stirred, worker.named = now, 0.0, False
+            worker.ticked, worker.stirred, worker.named = now, -math.inf, False
         elif beat.moving:
             worker.stirred = now
         worker.beat = beat
 
-    @property
-    def step_limit(self) -> float:
-        return max(self.step_timeout, _SLOWEST_FACTOR * self.longest_stretch)
+    def listen(self, now: float, holders: Sequence[Worker]) -> None:
+        """When several nodes fall silent at once, the fault is likelier to be at this end."""
+        self._holder_heard = max((holder.heard for holder in holders), default=now)
+        quiet, limit = now - self._holder_heard, self.heartbeat_limit
+        if quiet >= limit / 2 and len({holder.node for holder in holders}) > 1:
+            self._deaf_at = now if quiet < _BLACKOUT_FACTOR * limit else -math.inf
 
-    def silent(self, now: float, worker: Worker, broken_at: float | None) -> str | None:
-        """`broken_at` is when a connection broke that no known loss explains."""
+    def silent(self, now: float, worker: Worker, broken_at: float | None = None) -> str | None:
         if worker.hello is None:
-            return None
-        limit = self.heartbeat_timeout
+            limit = _TIME_TO_APPEAR + _TIME_FOR_PIP * bool(self.spec.pip)
+            late = now - worker.started >= limit
+            return f"its process did not start within {limit:g} s." if late else None
+        limit = self.heartbeat_limit
         if worker.status is Status.STARTING:
-            limit = max(limit, _STARTING_SILENCE)
-        if now - worker.heard >= limit:
-            return f"it sent no heartbeat for {limit:g} s."
-        suspect = broken_at is not None and worker.status is Status.MEMBER
-        if suspect and now - max(worker.heard, broken_at or 0) >= _SUSPECT_SILENCE:
-            return "its connections broke and its heartbeats stopped."
+            limit = max(limit, _STARTING_SILENCE * self._heartbeat_factor)
+        if now - max(worker.heard, self._deaf_at) >= limit:
+            return f"it sent no heartbeat for {now - worker.heard:.0f} s."
         return None
 
-    def looks_stuck(self, now: float, worker: Worker) -> bool:
+    def cut_off(self, member: Worker, broken_at: float, members: int) -> bool:
+        """Silent since a connection broke, while a worker that holds the state is being heard."""
+        limit = max(_SUSPECT_SILENCE * self._heartbeat_factor, 2 * self.beat_every(members))
+        return self._holder_heard - max(member.heard, broken_at, self._deaf_at) >= limit
+
+    def looks_stuck(self, worker: Worker) -> bool:
         """Worth naming, though not yet worth replacing."""
-        still = now - max(worker.ticked, worker.stirred)
-        in_script = worker.beat.activity in _IN_USER_CODE and bool(worker.beat.stack)
-        return in_script and still >= self.step_limit / 2
+        still = worker.heard - max(worker.ticked, worker.stirred)
+        return self._in_script(worker) and bool(worker.beat.stack) and still >= self.step_limit / 2
 
     def blocked(
-        self, now: float, member: Worker, generation: int, planned_at: float
+        self, worker: Worker, generation: int, planned_at: float
     ) -> tuple[Cause, str] | None:
-        beat, still = member.beat, now - member.ticked
-        if beat.activity in _IN_USER_CODE:
-            strict = (beat.in_step or beat.activity != "script") and (
-                not member.stirred or now - member.stirred >= self.step_limit
-            )
-            if still >= self.step_limit * (1 if strict else _LENIENT_FACTOR):
+        beat, still = worker.beat, worker.heard - worker.ticked
+        if self._in_script(worker):
+            unstirred, limit = min(still, worker.heard - worker.stirred), self.step_limit
+            if beat.in_step or beat.activity != "script":
+                stuck = unstirred >= limit or still >= _LENIENT_FACTOR * limit
+            else:
+                stuck = unstirred >= _LENIENT_FACTOR * limit
+            if stuck:
                 return "stuck", f"it was stuck in the script for {still:.0f} s.\n{beat.stack}"
-        elif (
-            beat.generation < generation and min(still, now - planned_at) >= self.heartbeat_timeout
-        ):
-            return "unreachable", f"it could not get out of a transfer.\n{beat.stack}"
+        elif worker.status is Status.MEMBER and beat.generation < generation:
+            if min(still, worker.heard - planned_at) >= self.heartbeat_limit:
+                return "unreachable", f"it could not get out of a transfer.\n{beat.stack}"
         return None
 
-    def jammed(self, now: float, members: Sequence[Worker], generation: int, stepped: bool) -> bool:
+    def jammed(self, members: Sequence[Worker], generation: int, stepped: bool) -> bool:
         """All wait for each other, so none is merely slow."""
         beats = [member.beat for member in members]
-        patience = self.heartbeat_timeout
-        if self.on_gpus and not stepped:
+        patience = self.spec.heartbeat_timeout * self._transfer_factor
+        if self.spec.resources.gpu and not stepped:
             patience *= _NCCL_CONNECT_FACTOR
         return (
             len(members) > 1
             and all(b.generation == generation and b.activity not in _IN_USER_CODE for b in beats)
             and any(beat.activity in _IN_TRANSPORT for beat in beats)
-            and now - max(member.ticked for member in members) >= patience
+            and min(w.heard for w in members) - max(w.ticked for w in members) >= patience
         )
+
+    @staticmethod
+    def _in_script(worker: Worker) -> bool:
+        """One that is ready waits for its turn, however its stack may look."""
+        return worker.beat.activity in _IN_USER_CODE and worker.status is not Status.READY
 
 
 def largest_clique(
     members: Sequence[Worker], reached: Mapping[str, frozenset[str]]
 ) -> list[Worker]:
     """Members that all reach each other, with as many holders of the state as greed finds."""
+    linked = {
+        member.id: {
+            peer for peer in reached.get(member.id, ()) if member.id in reached.get(peer, ())
+        }
+        for member in members
+    }
 
-    def linked(one: Worker, other: Worker) -> bool:
-        return other.id in reached.get(one.id, ()) and one.id in reached.get(other.id, ())
-
-    def grown_from(seed: Worker) -> list[Worker]:
-        clique = [seed]
+    def grown_from(seed: str) -> set[str]:
+        clique, candidates = {seed}, linked[seed]
         for member in members:
-            if member is not seed and all(linked(member, other) for other in clique):
-                clique.append(member)
-        return [member for member in members if member in clique]
+            if member.id in candidates:
+                clique.add(member.id)
+                candidates = candidates & linked[member.id]
+        return clique
 
     def worth(clique: list[Worker]) -> tuple[int, bool, int]:
         return sum(w.admitted for w in clique), clique[0].id in reached, len(clique)
 
-    return max(map(grown_from, members), key=worth)
+    cliques, covered = [], set[str]()
+    for seed in members:
+        if seed.id not in covered:
+            names = grown_from(seed.id)
+            cliques.append([member for member in members if member.id in names])
+            covered |= names
+    return max(cliques, key=worth)

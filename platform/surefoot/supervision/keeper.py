@@ -27,35 +27,53 @@ class Superseded:
     """A later attempt at this job has begun, so this one must change nothing more."""
 
 
+@dataclass(frozen=True)
+class Unshared:
+    """The storage answers, but this node does not see the job in it."""
+
+    url: str
+
+
+Result = Committed | m.NotSaved | Superseded | Unshared
+
+
 class Keeper:
     def __init__(self, launch: Launch) -> None:
-        self.results: queue.SimpleQueue[Committed | m.NotSaved | Superseded] = queue.SimpleQueue()
-        self.unpublished: m.Published | None = None
+        self.results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self.problem = ""  # why the listing of output files is not stored yet
+        self.working_since: float | None = None
         self._launch = launch
         self._job = Storage(launch.storage_url).job(launch.job_id)
-        self._claimed = False
-        self._published: catalog.Artifacts = {}
-        self._invalid_before = ""
-        self._valid = ""
+        self._claimed = self._shut_out = False
+        self._wanted: m.Published | None = None
+        self._published: m.Published | None = None
+        self._newest = ""
+        self._invalid: list[tuple[str, str]] = []
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._tasks.put(self._try_publishing)
         threading.Thread(target=self._serve, name="surefoot-keeper", daemon=True).start()
 
     @property
-    def busy(self) -> bool:
-        return bool(self._tasks.unfinished_tasks) or not self.results.empty()
+    def settled(self) -> bool:
+        """Everything is stored, and every result has been taken."""
+        published = self._shut_out or self._published is self._wanted
+        return published and not self._tasks.unfinished_tasks and self.results.empty()
 
     def commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
         """`metrics` are those not yet in the database, which a resume would otherwise lack."""
         self._tasks.put(partial(self._commit, saved, metrics))
 
     def publish(self, published: m.Published) -> None:
-        self.unpublished = published
+        self._wanted = published
         self._tasks.put(self._try_publishing)
+
+    def tidy(self, failed: str) -> None:
+        """Remove unfinished checkpoints up to this name. They may be what fills the disk."""
+        self._tasks.put(partial(self._tidy, failed))
 
     def passed_over(self, restored: str, stamp: str) -> None:
         """Checkpoints between these names are invalid, and must not count among those kept."""
-        self._valid, self._invalid_before = restored, stamp
+        self._invalid.append((restored, stamp))
 
     def close(self) -> None:
         self._tasks.put(None)
@@ -65,51 +83,79 @@ class Keeper:
             try:
                 task = self._tasks.get(timeout=_RETRY_EVERY)
             except queue.Empty:
-                self._try_publishing()
+                self._run(self._try_publishing)
                 continue
             if task is None:
                 return
-            task()
+            self._run(task)
             self._tasks.task_done()
 
-    def _is_current(self) -> bool:
-        mine = f"{self._launch.attempt:05}"
-        if not self._claimed:
-            self._job.write(f"attempts/{mine}", str(time.time()).encode())
-            self._claimed = True
-        if any(name.isdigit() and name > mine for name in self._job.names("attempts")):
-            self.results.put(Superseded())
+    def _run(self, task: Callable[[], None]) -> None:
+        self.working_since = time.monotonic()
+        task()
+        self.working_since = None
+
+    def _may_write(self) -> bool:
+        """The fence: each attempt leaves its number, and gives way to any higher one."""
+        if self._shut_out:
             return False
+        job, mine = self._job, f"{self._launch.attempt:05}"
+        if not self._claimed:
+            if not job.exists(catalog.CODE):
+                return self._shut(Unshared(job.url))
+            job.write(f"attempts/{mine}", str(time.time()).encode())
+            self._claimed = True
+        attempts = job.names("attempts")
+        if any(name.isdigit() and name > mine for name in attempts):
+            return self._shut(Superseded())
+        if mine not in attempts:  # writing would only fill the folder under a lost mount
+            raise FileNotFoundError(f"the job's files are no longer at {job.url}")
         return True
 
+    def _shut(self, why: Superseded | Unshared) -> bool:
+        self.results.put(why)
+        self._shut_out = True
+        return False
+
     def _try_publishing(self) -> None:
-        published = self.unpublished
-        with suppress(Exception):  # tried again every second
-            if (published or not self._claimed) and self._is_current() and published:
-                catalog.write_artifacts(self._job, published.artifacts)
-                self._published = published.artifacts
-                if self.unpublished is published:
-                    self.unpublished = None
+        wanted = self._wanted
+        try:
+            if (wanted is not self._published or not self._claimed) and self._may_write():
+                if wanted is not None:
+                    catalog.write_artifacts(self._job, wanted.artifacts)
+                self._published, self.problem = wanted, ""
+        except Exception as error:  # each kind of storage has errors of its own
+            self.problem = f"{type(error).__name__}: {error}"
 
     def _commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
         manifest = saved.manifest
+        if manifest.name < self._newest and saved.asked is None:
+            return  # a former leader's, overtaken and perhaps pruned
         try:
-            if not self._is_current():
+            if not self._may_write():
                 return
-            rows = json.dumps([astuple(point) for point in metrics]).encode()
-            file = catalog.write_file(self._job, f"{manifest.folder}/{catalog.METRICS}", rows)
             if missing := manifest.files.keys() - set(self._job.names(manifest.folder)):
                 raise FileNotFoundError(f"the supervisor's node cannot see {', '.join(missing)}")
-            manifest = manifest.model_copy(
-                update={"files": {**manifest.files, catalog.METRICS: file}}
-            )
+            rows = json.dumps([astuple(point) for point in metrics]).encode()
+            file = catalog.write_file(self._job, f"{manifest.folder}/{catalog.METRICS}", rows)
+            files = {**manifest.files, catalog.METRICS: file}
+            manifest = manifest.model_copy(update={"files": files})
             catalog.write_manifest(self._job, manifest.folder, manifest)
-        except Exception as error:  # each kind of storage has errors of its own
-            self.results.put(m.NotSaved(f"{type(error).__name__}: {error}", saved.asked))
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}"
+            self.results.put(m.NotSaved(why, saved.asked, manifest.name))
             return
+        self._newest = max(self._newest, manifest.name)
         with suppress(Exception):  # the next checkpoint prunes again
             self._prune(manifest.name)
         self.results.put(Committed(saved))
+
+    def _tidy(self, failed: str) -> None:
+        with suppress(Exception):
+            if self._may_write():
+                for name in catalog.unfinished(self._job):
+                    if name <= failed:
+                        self._job.remove(f"checkpoints/{name}")
 
     def _prune(self, newest: str) -> None:
         """Later names may still be in the writing, so only earlier ones are touched."""
@@ -117,15 +163,17 @@ class Keeper:
         usable = [
             manifest
             for manifest in catalog.list_checkpoints(job)
-            if not self._valid < manifest.name < self._invalid_before
+            if not any(after < manifest.name < before for after, before in self._invalid)
         ]
         kept = usable[: self._launch.spec.checkpoint.keep]
         names = {manifest.name for manifest in kept}
+        if newest not in names:  # a listing that lacks it cannot be trusted with the others
+            return
         for name in job.names("checkpoints"):
             if name < newest and name not in names:
                 job.remove(f"checkpoints/{name}/manifest.json")
                 job.remove(f"checkpoints/{name}")
-        listings = [self._published, *(manifest.artifacts for manifest in kept)]
+        listings = [held.artifacts for held in (self._published, self._wanted, *kept) if held]
         needed = {artifact.blob for listing in listings for artifact in listing.values()}
         for blob in job.names("blobs"):
             if blob < newest and blob not in needed:

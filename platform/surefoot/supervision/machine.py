@@ -18,23 +18,22 @@ class Machine(ABC):
     def __init__(self, launch: Launch) -> None:
         self.spec = launch.spec
         self.roster = Roster(launch.attempt)
-        self.deadlines = Deadlines(
-            self.spec.heartbeat_timeout, self.spec.step_timeout, bool(self.spec.resources.gpu)
-        )
+        self.deadlines = Deadlines(self.spec)
         self.setbacks = Setbacks()
         self.members: list[Worker] = []  # the first leads
         self.outcome: Outcome | None = None
         self.breakpoint: int | None = None
-        self._advanced: float | None = None
 
     def order(self, orders: Orders) -> None:
         self.roster.order(orders)
 
     def hear(self, now: float, name: str, message: m.Message) -> None:
         worker = self.roster.workers.get(name)
-        if worker is None or not worker.present:
+        if worker is None:
             return
         worker.heard = now
+        if not worker.present:
+            return
         if isinstance(message, m.Hello):
             self.roster.greet(now, worker, message)
         elif isinstance(message, m.Beat):
@@ -52,15 +51,9 @@ class Machine(ABC):
             del self.roster.workers[name]
 
     def advance(self, now: float) -> list[Action]:
-        gap = 0.0 if self._advanced is None else now - self._advanced
-        if gap > self.spec.heartbeat_timeout / 4:  # the silence was this process's own
-            for worker in self.roster.present():
-                worker.heard = min(now, worker.heard + gap)
-                worker.ticked = min(now, worker.ticked + gap)
-        self._advanced = now
         if self.outcome is None:
             self._advance(now)
-        self.roster.sweep(now)
+        self.roster.sweep(now, self.deadlines.heartbeat_limit)
         actions, self.roster.actions = self.roster.actions, []
         return actions
 

@@ -118,6 +118,7 @@ class Saved:
 class NotSaved:
     reason: str
     asked: int | None = None
+    name: str = ""  # of the checkpoint, if some of its files may be left
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ class Failed:
     summary: str
     traceback: str
     # "script" ends the job, unless the worker was only joining it. "node" blames the machine.
-    blame: Literal["script", "node"] = "script"
+    # "storage": its node does not see the job's files, which ends only a job that has not begun.
+    blame: Literal["script", "node", "storage"] = "script"
     joining: bool = False
 
 
@@ -160,6 +162,7 @@ class Plan:
 
     generation: int
     members: tuple[str, ...]
+    beat_every: float = 0.0  # seconds, at the most often: a large group beats more slowly
 
 
 @dataclass(frozen=True)

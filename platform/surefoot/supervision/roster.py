@@ -1,5 +1,6 @@
 """A job's worker processes: which exist, where, and which are too many. Pure."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
@@ -7,12 +8,15 @@ from itertools import count
 
 from surefoot.jobs.reports import Orders, WorkerInfo, WorkerState
 from surefoot.supervision import messages as m
-from surefoot.supervision.actions import Action, Cause, Kill, Send, Start, Tell
+from surefoot.supervision.actions import OWN_DOING, Action, Cause, Kill, Send, Start, Tell
 
 _KILL_GRACE = 5.0  # seconds to wait for word of a death, which a lost node never sends
 _AVOID_FOR, _AVOID_AT_MOST = 30.0, 1800.0
-_FAILURE_MEMORY = 600.0
-_CRASHES_TO_AVOID = 3
+_FAILURE_MEMORY = 3600.0
+_CRASHES_TO_AVOID, _CRASH_MEMORY = 3, 600.0
+_ONE_INCIDENT = 2.0  # losses on a node within this many seconds have one cause
+_TIME_TO_MOVE = 2.0  # for the scheduler to hear of an avoided node, before it is used again
+_LONGEST_BACKOFF = 600.0
 
 
 class Status(Enum):
@@ -30,12 +34,13 @@ _PRESENT = (Status.STARTING, Status.READY, Status.MEMBER)
 class Worker:
     id: str
     node: str
+    started: float = 0.0
     status: Status = Status.STARTING
     hello: m.Hello | None = None
     beat: m.Beat = field(default_factory=m.Beat)
     heard: float = 0.0
     ticked: float = 0.0  # when its beats last showed progress
-    stirred: float = 0.0  # when its stack last changed
+    stirred: float = -math.inf  # when its stack last changed
     named: bool = False  # as stuck, in this stall
     admitted: bool = False
     noticed: bool = False  # it has asked to leave
@@ -46,6 +51,16 @@ class Worker:
         return self.status in _PRESENT
 
 
+@dataclass
+class _Node:
+    failures: list[float] = field(default_factory=list)
+    avoided: int = 0  # times, since it last went `_FAILURE_MEMORY` without a failure
+    avoid_until: float = 0.0
+    false_starts: int = 0  # in a row
+    false_start_at: float = -math.inf
+    start_after: float = 0.0
+
+
 class Roster:
     def __init__(self, attempt: int) -> None:
         self.workers: dict[str, Worker] = {}  # oldest first
@@ -53,10 +68,7 @@ class Roster:
         self.actions: list[Action] = []
         self._suffix = "" if attempt == 1 else f".{attempt}"
         self._numbers = count(1)
-        self._failures: defaultdict[str, list[float]] = defaultdict(list)
-        self._avoid_until: dict[str, float] = {}
-        self._false_starts: Counter[str] = Counter()
-        self._start_after: dict[str, float] = {}
+        self._nodes: defaultdict[str, _Node] = defaultdict(_Node)
 
     @property
     def wanted(self) -> int:
@@ -98,9 +110,9 @@ class Roster:
         """Start the workers that the orders still lack."""
         held = Counter(worker.node for worker in self.present() if not worker.noticed)
         for node, wanted in self.orders.nodes.items():
-            if now >= self._start_after.get(node, 0) and node not in self.orders.draining:
+            if now >= self._nodes[node].start_after and node not in self.orders.draining:
                 for _ in range(wanted - held[node]):
-                    worker = Worker(f"w{next(self._numbers)}{self._suffix}", node)
+                    worker = Worker(f"w{next(self._numbers)}{self._suffix}", node, now)
                     self.workers[worker.id] = worker
                     self.actions.append(Start(worker.id, node))
 
@@ -112,7 +124,7 @@ class Roster:
 
     def admit(self, worker: Worker) -> None:
         worker.admitted = True
-        self._false_starts.pop(worker.node, None)
+        self._nodes[worker.node].false_starts = 0
         self.tell("worker_joined", f"Worker {worker.id} joined.", worker.id, node=worker.node)
 
     def dismiss(self, now: float, worker: Worker, cause: str, grace: float) -> None:
@@ -125,11 +137,16 @@ class Roster:
         why = {
             "shrink": "the job shrank",
             "drain": "it was given notice",
+            "restart": "the job is going back to a checkpoint",
             "stop": "the job stopped",
             "finished": "the job finished",
         }[cause]
         message = f"Worker {worker.id} left, as {why}."
-        self.tell("worker_left", message, worker.id, node=worker.node, cause=cause)
+        self._tell_of_exit("worker_left", message, worker, cause)
+
+    def _tell_of_exit(self, kind: str, message: str, worker: Worker, cause: str) -> None:
+        spent = worker.beat.seconds
+        self.tell(kind, message, worker.id, node=worker.node, cause=cause, spent=spent)
 
     def kill(self, now: float, worker: Worker) -> None:
         worker.status, worker.deadline = Status.KILLED, now + _KILL_GRACE
@@ -137,28 +154,40 @@ class Roster:
 
     def lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None:
         message = f"Worker {worker.id} on node {worker.node[:12]} was lost: {why}"
-        self.tell("worker_lost", message, worker.id, node=worker.node, cause=cause)
+        self._tell_of_exit("worker_lost", message, worker, cause)
         self.kill(now, worker)
-        node = worker.node
-        recent = [then for then in self._failures[node] if now - then < _FAILURE_MEMORY]
-        self._failures[node] = [*recent, now]
-        if cause not in ("crashed", "memory", "stuck") or len(recent) + 1 >= _CRASHES_TO_AVOID:
-            self._avoid_until[node] = now + min(
-                _AVOID_FOR * 2 ** min(len(recent), 9), _AVOID_AT_MOST
-            )
-        if not worker.admitted or cause == "refused":
-            self._false_starts[node] += 1
-            self._start_after[node] = now + 2 ** min(self._false_starts[node] - 1, 8) - 1
+        node = self._nodes[worker.node]
+        since = now - max(node.failures, default=-math.inf)
+        if since >= _FAILURE_MEMORY:
+            node.avoided = 0
+        if since >= _ONE_INCIDENT:
+            node.failures = [*(then for then in node.failures if now - then < _CRASH_MEMORY), now]
+        if cause not in OWN_DOING or len(node.failures) >= _CRASHES_TO_AVOID:
+            self.avoid(now, worker.node)
+        # Workers that started together and failed together count once.
+        if (not worker.admitted or cause == "refused") and worker.started >= node.false_start_at:
+            backoff = min(2 ** min(node.false_starts, 10) - 1, _LONGEST_BACKOFF)
+            node.false_starts, node.false_start_at = node.false_starts + 1, now
+            node.start_after = max(node.start_after, now + backoff)
 
-    def sweep(self, now: float) -> None:
+    def avoid(self, now: float, name: str) -> None:
+        """Ask that new workers go elsewhere, for twice as long as the last time."""
+        node = self._nodes[name]
+        if now >= node.avoid_until:
+            node.avoided += 1
+            node.start_after = max(node.start_after, now + _TIME_TO_MOVE)
+        node.avoid_until = now + min(_AVOID_FOR * 2 ** min(node.avoided - 1, 10), _AVOID_AT_MOST)
+
+    def sweep(self, now: float, silence: float) -> None:
         for worker in self.having(Status.LEAVING, Status.KILLED):
-            if now >= worker.deadline and worker.status is Status.LEAVING:
-                self.kill(now, worker)
+            if worker.status is Status.LEAVING:
+                if now >= min(worker.deadline, worker.heard + silence):
+                    self.kill(now, worker)
             elif now >= worker.deadline:
                 del self.workers[worker.id]
 
     def avoided(self, now: float) -> frozenset[str]:
-        return frozenset(node for node, until in self._avoid_until.items() if now < until)
+        return frozenset(name for name, node in self._nodes.items() if now < node.avoid_until)
 
     def describe(self, leader: str | None) -> tuple[WorkerInfo, ...]:
         leaving = {worker.id for worker in self.excess()}

@@ -1,11 +1,22 @@
 """What failures cost a job, and when to stop retrying. Pure."""
 
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
 
-from surefoot.supervision.actions import Cause, Outcome, Tell
+from surefoot.supervision.actions import OWN_DOING, Cause, Outcome, Tell
 
-_TRIES_AT_ONE_STEP = 3
-_TRIES_PER_CHECKPOINT = 10
+TRIES_AT_ONE_STEP = 3
+TRIES_PER_CHECKPOINT = 10
+TRIES_TO_START = 6  # a busy machine can kill a sound process as it starts
+TRIES_ON_FAULTY_NODES = 10  # an error that follows a job from node to node is the job's
+
+
+@dataclass
+class _Streak:
+    count: int = 0
+    step: int = 0
+    time: float = -math.inf
 
 
 @dataclass
@@ -14,15 +25,19 @@ class Setbacks:
     has_stepped: bool = False
     _pace: int = 0  # the most steps that have passed between two heartbeats
     _since: float | None = None  # when the failure that is being recovered from struck
+    _lost: list[str] = field(default_factory=list)
     _redone: int = 0
     _checkpoint: int = -1
-    _crash_step: int = 0
-    _crashes_here: int = 0
-    _crashes: int = 0
+    _crashes: int = 0  # since that checkpoint
+    _streaks: defaultdict[str, _Streak] = field(default_factory=lambda: defaultdict(_Streak))
 
     @property
     def recovering(self) -> bool:
         return self._since is not None
+
+    @property
+    def on_last_try(self) -> bool:
+        return self._streaks["crash"].count == TRIES_AT_ONE_STEP - 1
 
     def reach(self, step: int) -> None:
         if self.step is not None and step > self.step:
@@ -35,35 +50,76 @@ class Setbacks:
 
     def checkpoint(self, step: int) -> None:
         if step > self._checkpoint:
-            self._checkpoint, self._crashes, self._crashes_here = step, 0, 0
+            self._checkpoint, self._crashes = step, 0
+            self._streaks.pop("crash", None)
 
-    def strike(self, since: float) -> None:
+    def strike(self, since: float, worker: str | None = None) -> None:
         self._since = since if self._since is None else min(since, self._since)
+        if worker is not None:
+            self._lost.append(worker)
 
     def recover(self, now: float) -> Tell | None:
-        """A step has been finished."""
+        """A step has been finished, or the script."""
         self.has_stepped = True
+        for kind in ("start", "refused"):
+            self._streaks.pop(kind, None)
         if self._since is None:
             return None
-        seconds, redone = now - self._since, self._redone
-        self._since, self._redone = None, 0
-        message = f"Training went on after {seconds:.2f} s, with {redone} finished steps to redo."
+        seconds, redone, lost = now - self._since, self._redone, self._lost
+        self._since, self._redone, self._lost = None, 0, []
+        what = f"the loss of {listed(lost)}" if lost else "it was interrupted"
+        steps = f"{redone} finished step{'' if redone == 1 else 's'}"
+        message = f"Training went on {seconds:.2f} s after {what}, with {steps} to redo."
         return Tell("recovered", message, data={"seconds": seconds, "steps_redone": redone})
 
-    def lose_all(self, cause: Cause, why: str) -> Outcome | None:
+    def repeats(self, kind: str, began: float, now: float) -> int:
+        """How many times in a row this has happened at about this step.
+
+        Gives 0 for one that `began` before the last was counted: the two are one incident.
+        """
+        streak, step = self._streaks[kind], self.step or 0
+        if began < streak.time:
+            return 0
+        same_place = abs(step - streak.step) <= 2 * self._pace
+        self._streaks[kind] = _Streak(streak.count + 1 if same_place else 1, step, now)
+        return self._streaks[kind].count
+
+    def fail_to_start(self, started: float, now: float, cause: Cause, why: str) -> Outcome | None:
+        """A worker was lost before it could train, and no other trains either."""
+        if cause in OWN_DOING and self.repeats("start", started, now) >= TRIES_TO_START:
+            return _give_up(cause, f"workers failed to start {TRIES_TO_START} times", why)
+        return None
+
+    def stick(self, since: float, now: float, why: str) -> Outcome | None:
+        """A sample that hangs its worker would otherwise hang each of them in turn."""
+        if self.repeats("stuck", since, now) >= TRIES_AT_ONE_STEP:
+            what = f"a worker was stuck {TRIES_AT_ONE_STEP} times at about step {self.step or 0}"
+            return _give_up("stuck", what, why)
+        return None
+
+    def lose_all(self, now: float, cause: Cause, why: str) -> Outcome | None:
         """No worker holds the state any more. Faults of the machines use up no tries."""
-        if cause not in ("crashed", "memory", "stuck"):
+        place = f"times at about step {self.step or 0}"
+        if cause == "faulty" and self.repeats(cause, now, now) >= TRIES_ON_FAULTY_NODES:
+            return _give_up(cause, f"all workers were lost {TRIES_ON_FAULTY_NODES} {place}", why)
+        if cause not in OWN_DOING:
             return None
-        step = self.step or 0
-        same_place = abs(step - self._crash_step) <= 2 * self._pace
-        self._crashes_here = self._crashes_here + 1 if same_place else 1
-        self._crashes, self._crash_step = self._crashes + 1, step
-        if self._crashes_here >= _TRIES_AT_ONE_STEP:
-            count = f"{self._crashes_here} times at about step {step}"
-        elif self._crashes >= _TRIES_PER_CHECKPOINT:
+        self._crashes += 1
+        if self.repeats("crash", now, now) >= TRIES_AT_ONE_STEP:
+            return _give_up(cause, f"all workers were lost {TRIES_AT_ONE_STEP} {place}", why)
+        if self._crashes >= TRIES_PER_CHECKPOINT:
             count = f"{self._crashes} times without reaching a new checkpoint"
-        else:
-            return None
-        lead = "Out of memory: all" if cause == "memory" else "All"
-        reason = f"{lead} workers were lost {count}. The last time, {why.splitlines()[0]}"
-        return Outcome("failed", reason, error=f"{reason}\n{why.partition(chr(10))[2]}")
+            return _give_up(cause, f"all workers were lost {count}", why)
+        return None
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(names[:8]) + more
+
+
+def _give_up(cause: Cause, what: str, why: str) -> Outcome:
+    summary, _, details = why.partition("\n")
+    what = f"Out of memory: {what}" if cause == "memory" else what[0].upper() + what[1:]
+    reason = f"{what}. The last time, {summary}"
+    return Outcome("failed", reason, error=f"{details.rstrip()}\n{reason}".lstrip("\n"))

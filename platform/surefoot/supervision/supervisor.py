@@ -4,17 +4,21 @@ import time
 from typing import Protocol
 
 from surefoot.jobs.reports import Event, Launch, LogLine, Orders, Report
+from surefoot.storage import STORAGE_SILENCE, NotShared
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
 from surefoot.supervision.backlog import Backlog
 from surefoot.supervision.gang import Gang
-from surefoot.supervision.keeper import Committed, Keeper, Superseded
+from surefoot.supervision.keeper import Keeper, Result, Superseded, Unshared
 from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import Status
 
 TICK = 0.05  # seconds between calls to `tick`
 _STORAGE_GRACE = 30.0  # how long a job that has failed or stopped waits for its last commits
+_LONGEST_TICK = 0.5
+# A decision looks at every worker, so a larger job takes one per tick and not one per message.
+_EAGER_UP_TO = 32
 
 
 class Fleet(Protocol):
@@ -40,6 +44,7 @@ class Supervisor:
         self._published: m.Published | None = None
         self._restored: m.Restored | None = None
         self._storage_failing = False
+        self._clock, self._looked = 0.0, time.monotonic()
         self._ended_at: float | None = None
         self._total_steps: int | None = None
         self._useful_workers: int | None = None
@@ -49,7 +54,7 @@ class Supervisor:
         self.tick()
         machine, outcome = self.machine, self.machine.outcome
         records, more = self._backlog.after(orders.acked)
-        final = outcome if outcome and not more and self._is_over(outcome) else None
+        final = self._final(outcome) if outcome and not more else None
         step = machine.setbacks.step
         if outcome is None:
             started = any(member.admitted for member in machine.members)
@@ -57,6 +62,8 @@ class Supervisor:
         else:
             phase = "running" if machine.setbacks.has_stepped else "starting"
             reason = outcome.reason if final else f"Ending. {outcome.reason}"
+            if not final and self._keeper.problem:
+                reason += f" Waiting to store the list of output files: {self._keeper.problem}."
         return Report(
             phase=final.phase if final else phase,  # type: ignore[arg-type]
             reason=reason,
@@ -64,7 +71,7 @@ class Supervisor:
             total_steps=step if final and final.phase == "succeeded" else self._total_steps,
             workers=machine.roster.describe(machine.members[0].id if machine.members else None),
             useful_workers=self._useful_workers,
-            avoid=machine.roster.avoided(time.monotonic()),
+            avoid=machine.roster.avoided(self._now()),
             digest=final.digest if final else None,
             error=final.error if final else None,
             records=records,
@@ -72,16 +79,27 @@ class Supervisor:
             breakpoint=machine.breakpoint,
         )
 
-    def _is_over(self, outcome: Outcome) -> bool:
+    def _now(self) -> float:
+        """A clock that stands still while this process does: its stalls are nobody's silence."""
+        looked, self._looked = self._looked, time.monotonic()
+        self._clock += min(self._looked - looked, _LONGEST_TICK)
+        return self._clock
+
+    def _final(self, outcome: Outcome) -> Outcome | None:
         if self.machine.roster.workers:
-            return False
-        self._ended_at = self._ended_at or time.monotonic()
-        if not self._keeper.busy and self._keeper.unpublished is None:
-            return True
-        return outcome.phase != "succeeded" and time.monotonic() - self._ended_at > _STORAGE_GRACE
+            return None
+        self._ended_at = self._ended_at or self._now()
+        if self._keeper.settled:
+            return outcome
+        if self._now() - self._ended_at <= _STORAGE_GRACE:
+            return None
+        if outcome.phase != "succeeded":
+            return outcome
+        cancelled = self.machine.roster.orders.stop == "cancel"
+        return Outcome("stopped", "Stopped before its files were stored.") if cancelled else None
 
     def hear(self, name: str, messages: list[m.Message]) -> None:
-        worker, now = self.machine.roster.workers.get(name), time.monotonic()
+        worker, now = self.machine.roster.workers.get(name), self._now()
         for message in messages:
             if worker is not None and worker.status is not Status.KILLED:
                 self.machine.hear(now, name, message)
@@ -92,15 +110,18 @@ class Supervisor:
                         self._backlog.add(record)
         if worker is None:
             self._fleet.send(name, m.Leave())
-        self._act()
+        self._act_soon()
 
     def exited(self, name: str, cause: Cause, why: str) -> None:
-        self.machine.exited(time.monotonic(), name, cause, why)
-        self._act()
+        self.machine.exited(self._now(), name, cause, why)
+        self._act_soon()
 
     def tick(self) -> None:
         while not self._keeper.results.empty():
             self._after_storing(self._keeper.results.get())
+        since = self._keeper.working_since
+        if since is not None and time.monotonic() - since >= STORAGE_SILENCE:
+            self._after_storing(m.NotSaved(f"the storage has not answered for {STORAGE_SILENCE} s"))
         self._act()
 
     def close(self) -> None:
@@ -162,13 +183,19 @@ class Supervisor:
             text = f"Resuming from the checkpoint at step {restored.step}."
             self._tell(Tell("resumed", text, data={"checkpoint": restored.checkpoint}))
 
-    def _after_storing(self, result: Committed | m.NotSaved | Superseded) -> None:
+    def _after_storing(self, result: Result) -> None:
+        if isinstance(result, Unshared):
+            why = str(NotShared("The Ray head", result.url))
+            self.machine.end(self._now(), Outcome("failed", why, error=why))
+            return
         if isinstance(result, Superseded):
             outcome = Outcome("stopped", "A later attempt at this job has taken over.")
-            self.machine.end(time.monotonic(), outcome)
+            self.machine.end(self._now(), outcome)
             return
         if isinstance(result, m.NotSaved):
             asked = result.asked
+            if result.name:
+                self._keeper.tidy(result.name)
             if not self._storage_failing or asked is not None:
                 text = f"No checkpoint was saved, and the last one stays: {result.reason}."
                 self._tell(Tell("storage_failed", text))
@@ -184,8 +211,12 @@ class Supervisor:
         if asked is not None and isinstance(self.machine, Membership):
             self.machine.saved(asked, committed=not self._storage_failing)
 
+    def _act_soon(self) -> None:
+        if len(self.machine.roster.workers) <= _EAGER_UP_TO:
+            self._act()
+
     def _act(self) -> None:
-        for action in self.machine.advance(time.monotonic()):
+        for action in self.machine.advance(self._now()):
             match action:
                 case Start():
                     self._fleet.start(action.worker, action.node)

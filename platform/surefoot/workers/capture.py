@@ -1,13 +1,16 @@
 """All that a worker and its child processes print, as log lines."""
 
 import codecs
+import fcntl
 import os
 import re
 import select
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from surefoot.jobs.reports import LogLine
 from surefoot.workers.link import Link
@@ -15,6 +18,8 @@ from surefoot.workers.link import Link
 LINE_LIMIT = 8192  # characters; a longer line is split
 # A script that prints without end gets this many lines a second, after a first burst.
 RATE, BURST = 500, 20_000
+TAIL = 100  # the end of a flood is kept too, since it may say why the script ended
+_PIPE_BYTES, _READ_BYTES = 1 << 20, 1 << 16
 
 
 def masker(secrets: Iterable[str]) -> Callable[[str], str]:
@@ -27,6 +32,11 @@ def masker(secrets: Iterable[str]) -> Callable[[str], str]:
     return lambda text: pattern.sub("***", text)
 
 
+def _cost(line: str) -> int:
+    """Long lines count for more."""
+    return 1 + len(line) // 200
+
+
 class Capture:
     """Takes over this process's standard output and error."""
 
@@ -37,11 +47,15 @@ class Capture:
         self._partial = ""
         self._allowance, self._refilled, self._dropped = float(BURST), time.monotonic(), 0
         self._reading = threading.Lock()
+        self._tail: deque[str] = deque(maxlen=TAIL)
+        # The write end stays open, so that a script which closes its own leaves no endless EOF.
         self._pipe, write_end = os.pipe()
+        # Native code that filled the pipe while it held the interpreter would wait for ever.
+        with suppress(AttributeError, OSError):  # only Linux has this, and may refuse it
+            fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipe, False)
         for descriptor in (1, 2):
             os.dup2(write_end, descriptor)
-        os.close(write_end)
         sys.stdout, sys.stderr = (
             open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
             for fd in (1, 2)
@@ -54,23 +68,24 @@ class Capture:
             if not stream.closed:
                 stream.flush()
         with self._reading:
-            self._read()
-            self._emit([self._partial] if self._partial else [], last=True)
+            self._read(_PIPE_BYTES)
+            self._emit([self._partial] if self._partial else [])
             self._partial = ""
+            self._record(self._own_up())
 
     def _keep_reading(self) -> None:
         while True:
-            select.select([self._pipe], [], [])
+            select.select([self._pipe], [], [], 1.0 if self._dropped else None)
             with self._reading:
-                self._read()
+                self._read(_READ_BYTES)
             if self._dropped:  # let a full pipe slow the printer, and leave the CPU to others
                 time.sleep(0.01)
 
-    def _read(self) -> None:
+    def _read(self, most: int) -> None:
         try:
-            data = os.read(self._pipe, 1 << 20)
+            data = os.read(self._pipe, most)
         except BlockingIOError:
-            return
+            data = b""
         *lines, rest = (self._partial + self._decoder.decode(data)).split("\n")
         # A progress bar redraws its line, and only the last drawing is kept.
         self._partial = rest[rest.rfind("\r", 0, -1) + 1 :]
@@ -80,21 +95,32 @@ class Capture:
             self._partial = masked[-2 * LINE_LIMIT :]
         self._emit(lines)
 
-    def _emit(self, lines: list[str], last: bool = False) -> None:
+    def _emit(self, lines: list[str]) -> None:
         now = time.monotonic()
         self._allowance = min(BURST, self._allowance + (now - self._refilled) * RATE)
         self._refilled = now
-        texts = []
-        if self._dropped and (last or self._allowance >= RATE):
-            texts.append(f"[{self._dropped} lines dropped: more than {RATE} a second]")
-            self._dropped = 0
-        for line in lines:
+        texts = self._own_up() if self._allowance >= RATE else []
+        for number, line in enumerate(lines):
             if self._dropped or self._allowance < 1:
-                self._dropped += 1
-                continue
-            text = self._mask(line.rstrip("\r").rpartition("\r")[2])
+                self._dropped += len(lines) - number
+                self._tail.extend(lines[max(number, len(lines) - TAIL) :])
+                break
+            text = self._shown(line)
             texts += [text[i : i + LINE_LIMIT] for i in range(0, len(text) or 1, LINE_LIMIT)]
-            self._allowance -= 1 + len(text) // 200  # long lines count for more
+            self._allowance -= _cost(text)
+        self._record(texts)
+
+    def _shown(self, line: str) -> str:
+        return self._mask(line.rstrip("\r").rpartition("\r")[2])
+
+    def _own_up(self) -> list[str]:
+        dropped, self._dropped = self._dropped - len(self._tail), 0
+        tail = [self._shown(line)[:LINE_LIMIT] for line in self._tail]
+        self._tail.clear()
+        self._allowance -= sum(map(_cost, tail))
+        return [f"[{dropped} lines dropped: more than {RATE} a second]"] * bool(dropped) + tail
+
+    def _record(self, texts: list[str]) -> None:
         if texts:
             moment, worker = time.time(), self._link.worker
             self._link.record(*(LogLine(moment, worker, text) for text in texts), soon=True)

@@ -53,7 +53,7 @@ class Link:
     def record(self, *records: Record, soon: bool = False) -> None:
         with self._sending:
             self._records += records
-            if soon and time.monotonic() - self._sent > _RECORDS_EVERY:
+            if soon and time.monotonic() - self._sent > max(_RECORDS_EVERY, self._pace):
                 self.send()
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
@@ -86,10 +86,14 @@ class Link:
         with self._heard:
             return self._keys.pop(topic, {})
 
+    @property
+    def _pace(self) -> float:
+        return getattr(self._latest.get(m.Plan), "beat_every", 0.0)
+
     def _keep_sending(self) -> None:
         while True:
             with self._sending:
-                self._sending.wait_for(lambda: not self._sent, self._beat_every)
+                self._sending.wait_for(lambda: not self._sent, max(self._beat_every, self._pace))
                 self._sent = time.monotonic()
                 messages, self._outbox = self._outbox, []
                 records, self._records = self._records, []

@@ -34,16 +34,20 @@ def find_origin(job: Storage, spec: JobSpec) -> Origin:
         except catalog.InvalidCheckpoint as problem:
             invalid.append(str(problem))
         else:
+            passed_over = (*invalid, *_half_written(job, found.name))
+            if invalid:
+                _check_present(job)
             return replace(
-                origin, checkpoint=found.name, invalid=tuple(invalid), metrics=json.loads(metrics)
+                origin, checkpoint=found.name, invalid=passed_over, metrics=json.loads(metrics)
             )
+    _check_present(job)
     if invalid:
         raise TrainingError(
             f"None of the job's checkpoints is valid: {'; '.join(invalid)}. It will not start "
             "afresh by itself: put the files back and resume it, or submit it again."
         )
     if spec.start_from is None:
-        return Origin()
+        return Origin(invalid=_half_written(job, ""))
     origin = _read(job, catalog.START, catalog.read_manifest(job, catalog.START))
     if spec.start_from.only is not None:
         return Origin(origin.snapshot, spec.start_from.only)
@@ -52,6 +56,17 @@ def find_origin(job: Storage, spec: JobSpec) -> Origin:
     parts, call = origin.snapshot.parts, origin.snapshot.part("position")["call"]
     parts["journal"] = parts["journal"][:call]
     return origin
+
+
+def _half_written(job: Storage, after: str) -> tuple[str, ...]:
+    names = [name for name in catalog.unfinished(job) if name > after]
+    return tuple(f"checkpoints/{name} was never finished" for name in names)
+
+
+def _check_present(job: Storage) -> None:
+    """A lost mount looks like an empty folder, which must not pass for a job's lack of files."""
+    if not job.exists(catalog.CODE):
+        raise FileNotFoundError(f"the job's files are no longer at {job.url}")
 
 
 def _read(job: Storage, folder: str, manifest: catalog.Manifest) -> Origin:

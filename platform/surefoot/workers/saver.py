@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.snapshot import Snapshot
-from surefoot.storage import Storage
+from surefoot.storage import STORAGE_SILENCE, Storage
 from surefoot.supervision import messages as m
 from surefoot.training.state import objects_in
 from surefoot.workers.link import Link
@@ -68,13 +68,13 @@ class Saver:
         started, folder = time.monotonic(), f"checkpoints/{draft.name}"
         try:
             files = {
-                name: catalog.write_file(self._job, f"{folder}/{name}", data)
+                name: self._write_file(f"{folder}/{name}", data)
                 for name, data in draft.snapshot.files()
             }
         except Exception as error:  # each kind of storage has errors of its own
             with suppress(Exception):
                 self._job.remove(folder)
-            return m.NotSaved(f"{type(error).__name__}: {error}", draft.asked)
+            return m.NotSaved(f"{type(error).__name__}: {error}", draft.asked, draft.name)
         manifest = catalog.Manifest(
             name=draft.name,
             step=draft.step,
@@ -85,3 +85,14 @@ class Saver:
             artifacts=draft.artifacts,
         )
         return m.Saved(manifest, time.monotonic() - started, draft.asked)
+
+    def _write_file(self, path: str, data: bytes) -> catalog.StoredFile:
+        """A write to a lost mount may neither end nor fail."""
+        late = m.NotSaved(f"the storage has not answered for {STORAGE_SILENCE} s")
+        alarm = threading.Timer(STORAGE_SILENCE, self._link.send, [late])
+        alarm.daemon = True
+        alarm.start()
+        try:
+            return catalog.write_file(self._job, path, data)
+        finally:
+            alarm.cancel()

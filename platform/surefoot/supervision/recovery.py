@@ -1,0 +1,168 @@
+"""The half of a job's state machine that deals with failures: who is lost, and what follows."""
+
+from abc import ABC
+
+from surefoot.jobs.reports import Launch
+from surefoot.supervision import messages as m
+from surefoot.supervision.actions import Cause, Outcome
+from surefoot.supervision.deadlines import largest_clique
+from surefoot.supervision.generation import Generation
+from surefoot.supervision.machine import ABRUPT_GRACE, Machine
+from surefoot.supervision.roster import Status, Worker
+from surefoot.supervision.setbacks import TRIES_AT_ONE_STEP, listed
+
+_FAILED_GROUPS_TO_HALVE = 3
+_NO_FAULT: tuple[Cause, str] = ("node", "")
+
+
+class Recovery(Machine, ABC):
+    """A failure only spoils the generation. `Membership` then plans the next."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self.generation = Generation(0, 0.0)
+        self.founder: Worker | None = None
+        self._broken_at: float | None = None  # a connection, which no known loss explains
+        self._failed_groups = 0  # in a row, with no member lost and no round finished
+        self._rounds = 0
+        self._holder_lost = _NO_FAULT  # why the last worker that held the state went
+        self._trouble = ""  # the last loss, for the reason of a job that cannot start
+
+    def _plan(self, now: float, members: list[Worker]) -> None:
+        self.generation = Generation(self.generation.number + 1, now)
+        self.members, self.breakpoint = list(members), None
+        for member in members:
+            if member.status is not Status.MEMBER:
+                member.status, member.ticked = Status.MEMBER, now
+        names, pace = tuple(w.id for w in members), self.deadlines.beat_every(len(members))
+        self._send_members(m.Plan(self.generation.number, names, pace))
+
+    def _send_members(self, message: m.Message) -> None:
+        for member in self.members:
+            self.roster.send(member, message)
+
+    def _failed(self, now: float, worker: Worker, failure: m.Failed) -> None:
+        if failure.blame == "storage" and self.setbacks.has_stepped:
+            self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
+        elif failure.blame == "node":
+            cause: Cause = "node" if failure.joining else "faulty"
+            self._lose(now, worker, cause, f"{failure.summary}\n{failure.traceback}")
+        elif (
+            failure.joining and self.setbacks.has_stepped and not self._founds_in_vain(now, worker)
+        ):
+            self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
+        else:
+            self.end(now, Outcome("failed", failure.summary, error=failure.traceback))
+
+    def _founds_in_vain(self, now: float, worker: Worker) -> bool:
+        """The script has got further before, so an error in its set-up is worth a few tries."""
+        return (
+            worker is self.founder
+            and self.setbacks.repeats("refused", now, now) >= TRIES_AT_ONE_STEP
+        )
+
+    def _lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None:
+        member, setbacks = worker.status is Status.MEMBER, self.setbacks
+        self.roster.lose(now, worker, cause, why)
+        self._trouble = f" {worker.id} was lost: {why.splitlines()[0]}"
+        outcome = None
+        if member:
+            self.members.remove(worker)
+            since = {"stuck": worker.ticked, "silent": worker.heard}.get(cause, now)
+            setbacks.strike(since, worker.id)
+            self.generation.spoiled, self.generation.probe_sent = True, None
+            self._broken_at, self._failed_groups = None, 0
+            if worker.admitted or worker is self.founder or not self.members:
+                self._holder_lost = cause, why
+            if cause == "stuck":
+                outcome = setbacks.stick(worker.ticked, now, why)
+        elif not self.members:
+            outcome = setbacks.fail_to_start(worker.started, now, cause, why)
+        if outcome:
+            self.end(now, outcome)
+        elif not self.members and (member or worker is self.founder):
+            self._lose_state(now)
+            if member and setbacks.on_last_try:  # which had better be on another node
+                self.roster.avoid(now, worker.node)
+
+    def _lose_state(self, now: float) -> None:
+        if outcome := self.setbacks.lose_all(now, *self._holder_lost):
+            self.end(now, outcome)
+        else:
+            self._start_over(now)
+
+    def _start_over(self, now: float) -> None:
+        """Go back to the checkpoint. Newcomers may have replayed past it, so they go too."""
+        for worker in self.roster.present():
+            if worker.hello is not None:
+                self.roster.dismiss(now, worker, "restart", ABRUPT_GRACE)
+        self.members, self.founder, self.breakpoint = [], None, None
+        self._rounds, self._failed_groups = 0, 0
+        self._broken_at, self._holder_lost = None, _NO_FAULT
+        self.generation = Generation(self.generation.number + 1, now)
+
+    def _enforce_deadlines(self, now: float) -> None:
+        deadlines, generation, broken_at = self.deadlines, self.generation, self._broken_at
+        deadlines.listen(now, [member for member in self.members if member.admitted])
+        for worker in self.roster.present():
+            if not worker.present:  # dismissed since the loop began
+                continue
+            suspect = broken_at is not None and worker.status is Status.MEMBER
+            if why := deadlines.silent(now, worker):
+                self._lose(now, worker, self._judge_silence(now, worker), why)
+            elif suspect and deadlines.cut_off(worker, broken_at or 0, len(self.members)):
+                self._lose(now, worker, "node", "its connections broke and its heartbeats stopped.")
+            elif verdict := deadlines.blocked(worker, generation.number, generation.began):
+                self._lose(now, worker, *verdict)
+            elif not worker.named and deadlines.looks_stuck(worker):
+                worker.named, stack = True, worker.beat.stack
+                text = f"Worker {worker.id} has not moved for {now - worker.ticked:.0f} s.\n{stack}"
+                self.roster.tell("worker_stuck", text, worker.id, stack=stack)
+        if not generation.spoiled and deadlines.jammed(
+            self.members, generation.number, generation.stepped
+        ):
+            generation.jammed = True
+            self._fail_group(now, since=max(member.ticked for member in self.members))
+
+    def _judge_silence(self, now: float, worker: Worker) -> Cause:
+        """Silence that comes back at the same step is the script's, and not a machine's."""
+        if worker.hello is None:
+            return "node"
+        counts = worker.admitted or worker is self.founder
+        if not counts or self.setbacks.repeats("silent", worker.heard, now) < 2:
+            return "silent"
+        if not self.deadlines.allow_longer_silence():
+            return "stuck"
+        text = (
+            "A worker fell silent at the same step again, as when one call holds Python's "
+            f"interpreter. Workers may now be silent for {self.deadlines.heartbeat_limit:g} s; "
+            "raise heartbeat_timeout to allow that from the start."
+        )
+        self.roster.tell("warning", text, worker.id)
+        return "silent"
+
+    def _fail_group(self, now: float, since: float) -> None:
+        """A first error most likely means a death, which will show by itself."""
+        generation, names = self.generation, [member.id for member in self.members]
+        self.setbacks.strike(since)
+        self._failed_groups += 1
+        generation.spoiled = True
+        if generation.jammed or self._failed_groups > 1:
+            generation.probe_sent = now
+            what = f"stood still for {now - since:.0f} s" if generation.jammed else "failed again"
+            text = f"A transfer between {listed(names)} {what}. Checking who can reach whom."
+            self.roster.tell("warning", text)
+            self._send_members(m.Probe(generation.number, tuple(names)))
+
+    def _keep_those_who_reach_each_other(self, now: float) -> None:
+        kept = largest_clique(self.members, self.generation.reached)
+        if len(kept) == len(self.members):
+            if self.generation.jammed:  # the transfer may only have been slow
+                self.deadlines.allow_longer_transfers()
+            if self._failed_groups >= _FAILED_GROUPS_TO_HALVE:
+                kept = kept[: (len(kept) + 1) // 2]  # every pair works, and the whole does not
+        why = f"it could not exchange data with {listed([member.id for member in kept])}."
+        staying = set(kept)
+        for member in [member for member in self.members if member not in staying]:
+            self._lose(now, member, "unreachable", why)
+        self._plan(now, kept)
