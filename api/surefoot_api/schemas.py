@@ -1,5 +1,7 @@
 """The shapes that the API takes and returns."""
 
+import json
+import math
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -21,6 +23,10 @@ T = TypeVar("T")
 MetricValue = Literal["NaN", "Infinity", "-Infinity"] | float
 
 
+def metric_value(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 class Schema(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
@@ -38,6 +44,7 @@ class Job(Schema):
     reason: str
     wanted: Wanted = Field(description="What a user last asked for")
     spec: JobSpec
+    sweep_id: str | None = Field(description="Of a trial")
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

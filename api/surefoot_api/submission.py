@@ -1,24 +1,28 @@
-"""From a submitted form to a queued job. Whatever is refused leaves nothing behind."""
+"""From a submitted form to a queued job or a sweep. Whatever is refused leaves nothing behind."""
 
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO
+from functools import partial
+from typing import IO, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from surefoot.checkpoints import catalog
 from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec
 from surefoot.jobs.spec import JobSpec, Resources
 from surefoot.storage import Storage
-from surefoot.store import jobs
+from surefoot.store import jobs, sweeps
 from surefoot.store.snapshots import read_snapshot
 from surefoot_api.archives import repack
 from surefoot_api.problems import invalid, reaching_storage
 from surefoot_api.service import Service
+from surefoot_api.sweeping import folder_of
 
 MAX_SECRETS_BYTES = MAX_SPEC_BYTES
 
@@ -33,8 +37,54 @@ class Submission:
     idempotency_key: str | None
 
 
+Made = TypeVar("Made", jobs.Job, sweeps.Sweep)
+
+
 def submit(service: Service, submission: Submission) -> jobs.Job:
+    def create(
+        connection: Connection, job_id: str, spec: JobSpec, secrets: dict[str, str], **origin: Any
+    ) -> jobs.Job:
+        job = jobs.create_job(connection, spec, job_id=job_id, **origin)
+        service.vault.write(connection, job_id, secrets)
+        return job
+
     spec = parse_spec(submission.spec)
+    if spec.search:
+        raise invalid("search", "makes this a sweep: send it to /api/v1/sweeps")
+    return _accept(service, submission, spec, service.storage.job, jobs.find_submission, create)
+
+
+def submit_sweep(service: Service, submission: Submission) -> sweeps.Sweep:
+    def create(
+        connection: Connection, sweep_id: str, spec: JobSpec, secrets: dict[str, str], **origin: Any
+    ) -> sweeps.Sweep:
+        sealed = service.vault.seal(secrets)
+        return sweeps.create_sweep(connection, sweep_id, spec, secrets=sealed, **origin)
+
+    spec = parse_spec(submission.spec)
+    if not spec.search:
+        raise invalid("search", "is required for a sweep; send a single job to /api/v1/jobs")
+    folder = partial(folder_of, service.storage)
+    return _accept(service, submission, spec, folder, sweeps.find_submission, create)
+
+
+def _accept(
+    service: Service,
+    submission: Submission,
+    spec: JobSpec,
+    folder_for: Callable[[str], Storage],
+    find: Callable[[Connection, str, str], Made | None],
+    create: Callable[..., Made],
+) -> Made:
+    def earlier() -> Made | None:
+        if not submission.idempotency_key:
+            return None
+        with service.database.read() as connection:
+            made = find(connection, submission.owner, submission.idempotency_key)
+        if made and made.request_hash != request_hash:
+            raise invalid("Idempotency-Key", f"was used for {made.id}, with another spec or code")
+        return made
+
     secrets = _secrets(submission.secrets, spec)
     with tempfile.TemporaryFile() as code:
         repack(submission.code, submission.filename, spec.script, code, service.settings)
@@ -42,12 +92,12 @@ def submit(service: Service, submission: Submission) -> jobs.Job:
         digest = hashlib.file_digest(code, "sha256")
         digest.update(dump_spec(spec).encode())
         request_hash = digest.hexdigest()
-        if earlier := _earlier(service, submission, request_hash):
-            return earlier
+        if made := earlier():
+            return made
 
         spec = _completed(service, spec)
-        job_id = jobs.new_job_id()
-        folder = service.storage.job(job_id)
+        new_id = jobs.new_job_id()
+        folder = folder_for(new_id)
         try:
             with reaching_storage():
                 _copy_start(service, spec, folder)
@@ -55,33 +105,21 @@ def submit(service: Service, submission: Submission) -> jobs.Job:
                 with folder.create(catalog.CODE) as stored:
                     shutil.copyfileobj(code, stored)
             with service.database.write() as connection:
-                job = jobs.create_job(
+                return create(
                     connection,
+                    new_id,
                     spec,
+                    secrets,
                     owner=submission.owner,
-                    job_id=job_id,
                     idempotency_key=submission.idempotency_key,
                     request_hash=request_hash,
                 )
-                service.vault.write(connection, job_id, secrets)
         except Exception as error:
             with suppress(Exception):  # the first error is the one to report
                 folder.remove()
-            raced = isinstance(error, IntegrityError)
-            if raced and (earlier := _earlier(service, submission, request_hash)):
-                return earlier
+            if isinstance(error, IntegrityError) and (made := earlier()):  # sent twice at once
+                return made
             raise
-    return job
-
-
-def _earlier(service: Service, submission: Submission, request_hash: str) -> jobs.Job | None:
-    if not submission.idempotency_key:
-        return None
-    with service.database.read() as connection:
-        job = jobs.find_submission(connection, submission.owner, submission.idempotency_key)
-    if job and job.request_hash != request_hash:
-        raise invalid("Idempotency-Key", f"was used for job {job.id}, with another spec or code")
-    return job
 
 
 def _secrets(text: str | bytes | None, spec: JobSpec) -> dict[str, str]:

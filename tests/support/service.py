@@ -91,6 +91,29 @@ class Api:
         assert response.status_code == 201, response.text
         return response.json()["id"]
 
+    def post_sweep(self, search, http=None, headers=None, form=(), **spec):
+        search = {"metric": "loss", "goal": "minimize", **search}
+        data = {"spec": json.dumps({"entrypoint": "train.py", "search": search, **spec})}
+        files = {"code": ("train.py", SCRIPT)}
+        return (http or self.http).post(
+            "/sweeps", data={**data, **dict(form)}, files=files, headers=headers
+        )
+
+    def submit_sweep(self, search, **options):
+        response = self.post_sweep(search, **options)
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
+
+    def sweep(self, sweep_id, until=lambda sweep: True):
+        deadline = time.monotonic() + 60
+        while not until(sweep := self.http.get(f"/sweeps/{sweep_id}").json()):
+            assert time.monotonic() < deadline, sweep
+            time.sleep(0.02)
+        return sweep
+
+    def trials(self, sweep_id, count):
+        return self.sweep(sweep_id, lambda sweep: len(sweep["trials"]) >= count)["trials"]
+
     def move(self, job_id, state, reason="As the test says", **columns):
         """What the controller would do."""
         with self.service.database.write() as connection:

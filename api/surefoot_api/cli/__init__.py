@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from surefoot_api.cli import demo, files, inspect, run, server, steer, submit, tokens, verify
+from surefoot_api.cli import (
+    demo,
+    files,
+    inspect,
+    run,
+    server,
+    soak,
+    steer,
+    submit,
+    sweeps,
+    tokens,
+    verify,
+)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -31,7 +43,7 @@ def _surefoot(
 
 
 _VERBS: dict[str, list[Callable[..., None]]] = {
-    "Start": [demo.demo, server.server, submit.submit, run.run, verify.verify],
+    "Start": [demo.demo, server.server, submit.submit, run.run, verify.verify, soak.soak],
     "Watch": [
         inspect.ps,
         inspect.status,
@@ -40,15 +52,17 @@ _VERBS: dict[str, list[Callable[..., None]]] = {
         inspect.metrics,
         submit.wait,
         inspect.cluster,
+        inspect.dashboard,
     ],
     "Steer": [steer.scale, steer.priority, steer.pause, steer.resume, steer.cancel, steer.delete],
-    "Files": [files.download, files.artifacts, files.checkpoints],
+    "Files": [files.download, files.artifacts, files.checkpoints, files.export],
 }
 for _panel, _verbs in _VERBS.items():
     for _verb in _verbs:
         # Otherwise a negative priority would be taken for an option.
         _settings = {"ignore_unknown_options": _verb is steer.priority}
         app.command(rich_help_panel=_panel, context_settings=_settings)(_verb)
+app.add_typer(sweeps.app, name="sweep", rich_help_panel="Sweeps")
 app.add_typer(tokens.app, name="token", rich_help_panel="Access")
 
 

@@ -1,7 +1,7 @@
 """The verbs for a job's files."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.filesize import decimal
@@ -32,6 +32,26 @@ def checkpoints(job: JobArgument, as_json: JsonOption = False) -> None:
         for c in found
     ]
     output.show_table(["NAME", "STEP", "SAVED", "SIZE", "REASON"], rows)
+
+
+def export(
+    job: JobArgument,
+    format: Annotated[Literal["csv", "tensorboard"], typer.Option(help="The file's kind.")] = "csv",
+    names: Annotated[
+        list[str] | None, typer.Option("--name", help="Only this metric; may be repeated.")
+    ] = None,
+    system: Annotated[bool, typer.Option("--system", help="With Surefoot's own series.")] = False,
+    path: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Default: ID.csv, or the folder runs/ID."),
+    ] = None,
+) -> None:
+    """Save a job's metrics as CSV, or for TensorBoard."""
+    with connect() as client:
+        found = client.job(job)
+        name = Path(found["id"]).name
+        path = path or Path(f"{name}.csv" if format == "csv" else f"runs/{name}")
+        output.say(client.export(found, path, format, names or (), system=system))
 
 
 def download(

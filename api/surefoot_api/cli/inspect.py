@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -60,17 +60,20 @@ def _row(job: dict[str, Any]) -> list[object]:
 
 
 def status(job: JobArgument, as_json: JsonOption = False) -> None:
-    """Show one job and its workers."""
+    """Show one job, its workers, and whether more would help."""
     with connect() as client:
         found = client.job(job)
+        speedup = client.speedup(found)
     if as_json:
-        output.show_json(found)
+        output.show_json({**found, "speedup": speedup})
         return
     if found["error"]:
         output.say(f"{found['error'].rstrip()}\n")
     spec, latest = found["spec"], found["latest"].items()
     each = f"{spec['resources']['gpu']} GPU and {spec['resources']['cpu']:g} CPU"
     used = f"{output.duration(found['seconds_run'])}, {found['gpu_seconds'] / 3600:.2f} GPU-hours"
+    scale = speedup["noise_scale"]
+    noise = "" if scale is None else f"; the gradient's noise scale is {scale:.0f}"
     rows = {
         "Job": f"{found['name']} ({found['id']})",
         "State": output.state(found),
@@ -78,6 +81,9 @@ def status(job: JobArgument, as_json: JsonOption = False) -> None:
         "Step": output.progress(found),
         "Metrics": "  ".join(f"{k} {output.number(v)}" for k, v in latest if k[:4] != "sys/"),
         "Workers": f"{output.workers(found)}, each with {each}",
+        "Advice": speedup["items"] and speedup["advice"],
+        "Batch": speedup["batch_size"] and f"{speedup['batch_size']} samples{noise}",
+        "Sweep": found["sweep_id"],
         "Entrypoint": spec["entrypoint"],
         "Params": spec["params"] and json.dumps(spec["params"], ensure_ascii=False),
         "Owner": found["owner"],
@@ -97,6 +103,22 @@ def status(job: JobArgument, as_json: JsonOption = False) -> None:
                 for w in found["workers"]
             ],
         )
+    if len(speedup["items"]) > 1:
+        print()
+        output.show_table(["WORKERS", "STEP", "SPEED-UP", "COST", ""], _speedup_rows(speedup))
+
+
+def _speedup_rows(speedup: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+    """Counts up to 8, those that were measured, the last, and the first past each power of two."""
+    magnitude = 3
+    for item in speedup["items"]:
+        workers, seconds = item["workers"], item["step_seconds"]
+        doubled = workers.bit_length() > magnitude
+        if workers < 8 or doubled or item["measured"] or item is speedup["items"][-1]:
+            magnitude = max(magnitude, workers.bit_length())
+            step = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+            source = "measured" if item["measured"] else "predicted"
+            yield workers, step, f"{item['speedup']:.2f}x", f"{item['cost']:.2f}x", source
 
 
 def logs(
@@ -163,6 +185,17 @@ def metrics(
         figures = (series["value"][-1], min(numbers, default=None), max(numbers, default=None))
         rows.append((name, len(series["step"]), series["step"][-1], *map(output.number, figures)))
     output.show_table(["METRIC", "POINTS", "STEP", "LAST", "MIN", "MAX"], rows)
+
+
+def dashboard(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Open at this job.")] = None,
+) -> None:
+    """Print a link that signs a browser in. It holds your token, so keep it to yourself."""
+    from surefoot_dashboard.link import sign_in_link
+
+    with connect() as client:
+        page = f"&next=/jobs/{client.job(job)['id']}" if job else ""
+        output.say(sign_in_link(client.url, client.token) + page)
 
 
 def cluster(as_json: JsonOption = False) -> None:

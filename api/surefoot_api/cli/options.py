@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A job's name, id or id prefix.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TimeoutOption = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="Give up after, say, 90s or 2h.")
+]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 class ExitCode(IntEnum):
@@ -21,6 +25,17 @@ class ExitCode(IntEnum):
     FAILED = 3
     CANCELLED = 4
     TIMEOUT = 5
+
+
+def seconds_of(timeout: str | None) -> float | None:
+    from pydantic import TypeAdapter, ValidationError
+
+    from surefoot.jobs.values import Seconds
+
+    try:
+        return 0 if timeout == "0" else TypeAdapter(Seconds | None).validate_python(timeout)
+    except ValidationError:
+        raise typer.BadParameter("write one like 90s or 2h", param_hint="--timeout") from None
 
 
 @contextmanager
@@ -34,6 +49,9 @@ def connect() -> Iterator["Client"]:
             yield client
     except BrokenPipeError:
         raise  # as under `| head`; Typer ends quietly
+    except TimeoutError as error:
+        note(error)
+        raise typer.Exit(ExitCode.TIMEOUT) from None
     except (ClientError, SpecError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:

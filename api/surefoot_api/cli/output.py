@@ -47,7 +47,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(box=None, pad_edge=False, show_header=bool(headers))
     for index, header in enumerate(headers or ["", ""]):
         # The first column is what one copies into the next command.
-        table.add_column(header, no_wrap=index == 0, overflow="fold")
+        table.add_column(_cell(header), no_wrap=index == 0, overflow="fold")
     for row in rows:
         table.add_row(*(_cell(value) for value in row))
     if sys.stdout.isatty():

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from surefoot_api.cli import output
-from surefoot_api.cli.options import JobArgument, JsonOption, connect
+from surefoot_api.cli.options import JobArgument, JsonOption, YesOption, connect
 
 
 def scale(
@@ -47,10 +47,7 @@ def cancel(job: JobArgument, as_json: JsonOption = False) -> None:
         _report(client.cancel(job), as_json)
 
 
-def delete(
-    job: JobArgument,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-) -> None:
+def delete(job: JobArgument, yes: YesOption = False) -> None:
     """Remove a finished job for good, with its logs, metrics, checkpoints and artifacts."""
     with connect() as client:
         found = client.job(job)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from surefoot_api.cli import output
+from surefoot_api.cli import output, sweeps
 from surefoot_api.cli.follow import conclude, follow
-from surefoot_api.cli.options import ExitCode, JobArgument, JsonOption, connect
+from surefoot_api.cli.options import JobArgument, JsonOption, TimeoutOption, connect, seconds_of
 
 
 def submit(
@@ -24,49 +24,32 @@ def submit(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the job and return.")] = False,
 ) -> None:
-    """Upload a spec and its folder, and follow the job. Ctrl-C leaves the job running."""
+    """Upload a spec and its folder, and follow the job or sweep. Ctrl-C leaves it running."""
+    from surefoot.client.uploads import read_spec
+
     with connect() as client:
-        job = client.submit(spec, code, overrides or ())
+        parsed, code = read_spec(spec, code, overrides or ())
+        made = (client.submit_sweep if parsed.search else client.submit)(parsed, code)
         if as_json:
-            output.show_json(job)
+            output.show_json(made)
             return
-        output.say(job["id"])
+        output.say(made["id"])
         if detach:
             return
         try:
-            job = follow(client, job)
+            made = (sweeps.follow if parsed.search else follow)(client, made)
         except KeyboardInterrupt:
-            output.note(f"The job goes on. To stop it: surefoot cancel {job['id']}")
+            noun, verb = ("sweep", "sweep cancel") if parsed.search else ("job", "cancel")
+            output.note(f"The {noun} goes on. To stop it: surefoot {verb} {made['id']}")
             raise
-    conclude(job)
+    (sweeps.conclude if parsed.search else conclude)(made)
 
 
-def wait(
-    job: JobArgument,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Give up after, say, 90s or 2h.")
-    ] = None,
-    as_json: JsonOption = False,
-) -> None:
+def wait(job: JobArgument, timeout: TimeoutOption = None, as_json: JsonOption = False) -> None:
     """Wait for a job to finish. Exits 0 if it succeeded, 3 failed, 4 cancelled, 5 on timeout."""
-    seconds = None if timeout is None else _seconds(timeout)
+    seconds = seconds_of(timeout)
     with connect() as client:
-        try:
-            finished = client.wait(job, seconds)
-        except TimeoutError as error:
-            output.note(error)
-            raise typer.Exit(ExitCode.TIMEOUT) from None
+        finished = client.wait(job, seconds)
     if as_json:
         output.show_json(finished)
     conclude(finished)
-
-
-def _seconds(text: str) -> float:
-    from pydantic import TypeAdapter, ValidationError
-
-    from surefoot.jobs.values import Seconds
-
-    try:
-        return 0 if text == "0" else TypeAdapter(Seconds).validate_python(text)
-    except ValidationError:
-        raise typer.BadParameter("write one like 90s or 2h", param_hint="--timeout") from None

@@ -3,75 +3,32 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
-from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import FormData, UploadFile
-from starlette.requests import ClientDisconnect
 
-from surefoot.jobs.parsing import MAX_SPEC_BYTES, validate_spec
+from surefoot.jobs.parsing import validate_spec
 from surefoot.jobs.states import State
 from surefoot.store import jobs, listing, steering
 from surefoot.store.tokens import Identity
-from surefoot_api import schemas
+from surefoot_api import forms, schemas
 from surefoot_api.auth import Caller, OwnJob
 from surefoot_api.problems import invalid, reaching_storage
+from surefoot_api.routes import speedup
 from surefoot_api.service import AnyJob, Served, Service
-from surefoot_api.submission import Submission, submit
+from surefoot_api.submission import submit
 
 router = APIRouter(tags=["Jobs"])
-
-# The form is read by hand, because `spec` may come as a file or as text.
-_FIELDS = {
-    "spec": {"type": "string", "description": "YAML or JSON, as a file or as text"},
-    "code": {"type": "string", "format": "binary", "description": "One .py file or a .zip"},
-    "secrets": {"type": "string", "description": "A JSON object with a value for each secret"},
-}
-_FORM = {"schema": {"type": "object", "required": ["spec", "code"], "properties": _FIELDS}}
+router.include_router(speedup.router)
 
 
-@router.post(
-    "/jobs",
-    status_code=201,
-    openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": _FORM}}},
-)
-async def submit_job(
-    request: Request,
-    response: Response,
-    service: Served,
-    caller: Caller,
-    idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
+@router.post("/jobs", status_code=201, openapi_extra=forms.OPENAPI)
+def submit_job(
+    submission: forms.Submitted, request: Request, response: Response, service: Served
 ) -> schemas.Job:
     """Sent again with the same `Idempotency-Key`, it returns the job that the first call made."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise HTTPException(415, "Send a form, as in: curl -F spec=@job.yaml -F code=@train.py")
-    try:
-        async with request.form(max_files=8, max_fields=8) as form:
-            submission = await _read(form, caller, idempotency_key or None)
-            job = await run_in_threadpool(submit, service, submission)
-    except ClientDisconnect:
-        raise HTTPException(400, "The upload was cut short.") from None
+    job = submit(service, submission)
     response.headers["Location"] = f"{request.url.path}/{job.id}"
     return schemas.Job.of(job)
-
-
-async def _read(form: FormData, caller: Identity, key: str | None) -> Submission:
-    for name in form:
-        if name not in _FIELDS:
-            raise invalid(name[:80], "unknown field; the form takes spec, code and secrets")
-        if len(form.getlist(name)) > 1:
-            raise invalid(name, "is given twice; send several files as one zip")
-
-    async def text(name: str) -> str | bytes | None:
-        part = form.get(name)
-        return await part.read(MAX_SPEC_BYTES + 1) if isinstance(part, UploadFile) else part
-
-    spec, code = await text("spec"), form.get("code")
-    if spec is None:
-        raise invalid("spec", "is required")
-    if not isinstance(code, UploadFile):
-        raise invalid("code", "is required, as a file: curl -F code=@train.py")
-    return Submission(caller.name, spec, code.file, code.filename or "", await text("secrets"), key)
 
 
 @router.get("/jobs")

@@ -1,34 +1,25 @@
 import json
-import os
-import tempfile
-import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Self
-from urllib.parse import quote
+from typing import Any, Literal, Self
 
 import httpx2
 
 from surefoot.client import downloads
 from surefoot.client.errors import ClientError, Unreachable
-from surefoot.client.packing import pack
-from surefoot.client.session import Outage, Session
-from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, validate_spec
-from surefoot.jobs.spec import JobSpec
+from surefoot.client.session import Json, Outage, Session, segment
+from surefoot.client.sweeps import SweepMethods, only_match
+from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
 from surefoot.jobs.states import FINISHED
 
-Json = dict[str, Any]
 JobRef = str | Mapping[str, Any]  # an id, a name, an id prefix, or a job that a method returned
-PathLike = str | os.PathLike[str]
 
 _POLL_SECONDS = 0.25
 _MAX_PAGE = 1000
 
 
-class Client:
+class Client(SweepMethods):
     """Jobs and records are the API's JSON, as dicts.
 
     Without arguments it reads SUREFOOT_URL and SUREFOOT_TOKEN, or else finds the local server.
@@ -45,6 +36,10 @@ class Client:
     def url(self) -> str:
         return self._session.url
 
+    @property
+    def token(self) -> str:
+        return self._session.token
+
     def close(self) -> None:
         self._session.close()
 
@@ -56,7 +51,7 @@ class Client:
 
     def submit(
         self,
-        spec: PathLike | Mapping[str, Any] | JobSpec,
+        spec: SpecLike,
         code: PathLike | None = None,
         overrides: Sequence[str] = (),
         *,
@@ -67,35 +62,10 @@ class Client:
 
         A secret that `secrets` does not hold is taken from the environment.
         """
-        if isinstance(spec, Mapping | JobSpec):
-            text = dump_spec(spec if isinstance(spec, JobSpec) else validate_spec(spec))
-            parsed, code = parse_spec(text, overrides), Path(code or ".")
-        else:
-            with Path(spec).open("rb") as file:
-                parsed = parse_spec(file.read(MAX_SPEC_BYTES + 1), overrides)
-            code = Path(code or Path(spec).parent)
-        known = {**os.environ, **(secrets or {})}
-        if missing := [name for name in parsed.secrets if not known.get(name)]:
-            raise ClientError(f"secrets: {', '.join(missing)} is not set in this environment")
-        values = json.dumps({name: known[name] for name in parsed.secrets})
-        with ExitStack() as stack:
-            upload: IO[bytes]
-            if code.is_dir():
-                name, upload = "code.zip", stack.enter_context(tempfile.TemporaryFile())
-                pack(code, parsed.script, upload, self.server()["limits"])
-            else:
-                name, upload = code.name, stack.enter_context(code.open("rb"))
-            request: Json = {
-                "data": {"spec": dump_spec(parsed), "secrets": values},
-                "files": {"code": (name, upload)},
-                "headers": {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
-                "timeout": httpx2.Timeout(600, connect=10),  # `start_from` copies a checkpoint
-            }
-            try:
-                return self._session.call("POST", "/jobs", **request)
-            except Unreachable:
-                # Perhaps only the answer was lost. The key keeps this from making a second job.
-                return self._session.call("POST", "/jobs", **request)
+        parsed, code = read_spec(spec, code, overrides)
+        if parsed.search:
+            raise ClientError("The spec has a search section, so it is a sweep: use submit_sweep.")
+        return upload(self._session, "/jobs", parsed, code, secrets, idempotency_key)
 
     def job(self, job: JobRef) -> Json:
         return self._session.call("GET", self._route(job))
@@ -118,20 +88,13 @@ class Client:
 
     def wait(self, job: JobRef, timeout: float | None = None, *, until: str | None = None) -> Json:
         """The job, once it has finished in any way or is in the state `until`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
         current = self.job(job)
-        outage = Outage(self._session, self._patience)
+        later = self._session.poll(self._route(current), _POLL_SECONDS, timeout, self._patience)
         while current["state"] not in {*FINISHED, until}:
-            if deadline is not None and time.monotonic() >= deadline:
+            if (news := next(later, None)) is None:
                 state = f"{current['state']} after {timeout:g} s: {current['reason']}"
                 raise TimeoutError(f"Job {current['id']} is still {state}")
-            time.sleep(_POLL_SECONDS)
-            left = 60 if deadline is None else min(60, max(1, deadline - time.monotonic()))
-            try:
-                current = self._session.call("GET", self._route(current), timeout=left)
-                outage.over()
-            except ClientError as error:
-                outage.sit_out(error)
+            current = news
         return current
 
     def update(self, job: JobRef, **changes: Any) -> Json:
@@ -195,6 +158,28 @@ class Client:
         params = {"name": name, "system": system}
         return _with_floats(self._session.call("GET", f"{self._route(job)}/metrics", params))
 
+    def speedup(self, job: JobRef) -> Json:
+        """`advice`, and under `items` the step time, speed-up and cost at each worker count."""
+        return self._session.call("GET", f"{self._route(job)}/speedup")
+
+    def export(
+        self,
+        job: JobRef,
+        path: PathLike,
+        format: Literal["csv", "tensorboard"] = "csv",
+        names: str | Sequence[str] = (),
+        *,
+        system: bool = False,
+    ) -> Path:
+        """Save the metrics as a CSV file, or as an event file in the folder `path`."""
+        if format not in ("csv", "tensorboard"):
+            raise ClientError(f"The format is csv or tensorboard, not {format!r}.")
+        job, target, ending = self.job(job), Path(path), "csv"
+        if format == "tensorboard":
+            target, ending = target / f"events.out.tfevents.{segment(job['id'])}", "tfevents"
+        route = f"{self._route(job)}/export/metrics.{ending}"
+        return downloads.save(self._session, route, target, {"name": names, "system": system})
+
     def checkpoints(self, job: JobRef) -> list[Json]:
         return list(self._session.pages(f"{self._route(job)}/checkpoints"))
 
@@ -218,7 +203,7 @@ class Client:
             found = [c for c in self.checkpoints(job) if checkpoint in ("latest", c["name"])]
             if not found:
                 raise ClientError(f"Job {job['id']} has no checkpoint {checkpoint!r}.")
-            route = f"{self._route(job)}/checkpoints/{_segment(found[0]['name'])}"
+            route = f"{self._route(job)}/checkpoints/{segment(found[0]['name'])}"
             available = list(found[0]["files"])
         chosen = downloads.select([paths] if isinstance(paths, str) else list(paths), available)
         return [downloads.fetch(self._session, route, path, Path(folder)) for path in chosen]
@@ -236,17 +221,14 @@ class Client:
         return list(self._session.pages("/tokens"))
 
     def revoke_token(self, name: str) -> None:
-        self._session.call("DELETE", f"/tokens/{_segment(name)}")
+        self._session.call("DELETE", f"/tokens/{segment(name)}")
 
     def _route(self, job: JobRef) -> str:
         reference = job if isinstance(job, str) else job["id"]
         if "/" in reference:  # servers decode an escaped slash before they route
             ids = [found["id"] for found in self.jobs(name=reference, limit=5)]
-            if len(ids) != 1:
-                matches = f"several jobs; give one's id: {', '.join(ids)}" if ids else "no job"
-                raise ClientError(f"{reference!r} matches {matches}.")
-            reference = ids[0]
-        return f"/jobs/{_segment(reference)}"
+            reference = only_match(reference, ids, "job")
+        return f"/jobs/{segment(reference)}"
 
     def _follow(self, job: JobRef, position: str, params: Json) -> Iterator[tuple[str, Any]]:
         outage = Outage(self._session, self._patience)
@@ -264,12 +246,6 @@ class Client:
                 raise Unreachable(f"The server at {self.url} closed the stream")
             except ClientError as error:
                 outage.sit_out(error)
-
-
-def _segment(text: str) -> str:
-    if not text:
-        raise ClientError("The name or id is empty.")
-    return quote(text, safe="", errors="replace").replace(".", "%2E")  # ".." would be resolved
 
 
 def _with_floats(found: dict[str, Json]) -> dict[str, Json]:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 from surefoot.client.errors import ClientError
-from surefoot.client.session import Session
+from surefoot.client.session import Json, Session
 
 
 def select(wanted: list[str], available: list[str]) -> list[str]:
@@ -25,16 +25,24 @@ def fetch(session: Session, route: str, path: str, folder: Path) -> Path:
     target = folder / path
     if not target.resolve().is_relative_to(folder.resolve()):
         raise ClientError(f"{path} would be written outside {folder}.")
+    return save(session, f"{route}/{quote(path)}", target, checked=True)
+
+
+def save(
+    session: Session, route: str, target: Path, params: Json | None = None, *, checked: bool = False
+) -> Path:
+    if target.is_dir():
+        raise ClientError(f"{target} is a folder, so a file cannot be saved under that name.")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex[:12]}.part")
     digest = hashlib.sha256()
     try:
-        with session.open("GET", f"{route}/{quote(path)}") as response, draft.open("wb") as file:
+        with session.open("GET", route, params) as response, draft.open("wb") as file:
             for chunk in response.iter_bytes():
                 digest.update(chunk)
                 file.write(chunk)
-        if digest.hexdigest() not in response.headers.get("etag", ""):
-            raise ClientError(f"{path} does not match its checksum; it is damaged in storage.")
+        if checked and digest.hexdigest() not in response.headers.get("etag", ""):
+            raise ClientError(f"{target} does not match its checksum; it is damaged in storage.")
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,12 +1,14 @@
 """Finding a server and talking to it."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 
@@ -14,6 +16,8 @@ from surefoot.client.errors import ApiError, ClientError, Unreachable
 from surefoot.home import TOKEN_FILE, URL_FILE, find_home
 
 log = logging.getLogger("surefoot.client")
+
+Json = dict[str, Any]
 
 # The server pings an idle stream well within this.
 _TIMEOUT = httpx2.Timeout(60, connect=10)
@@ -28,7 +32,7 @@ class Session:
         # A proxy from the environment cannot reach this machine's server, and would see the token.
         direct = dict.fromkeys(["all://127.0.0.1", "all://localhost", "all://[::1]"])
         self._http = httpx2.Client(timeout=_TIMEOUT, mounts=direct, verify=_trusted_certificates())
-        self.url, self._token = self._locate()
+        self.url, self.token = self._locate()
 
     def _locate(self) -> tuple[str, str]:
         local_url = self._read(URL_FILE).rstrip("/")
@@ -70,7 +74,7 @@ class Session:
                 method,
                 f"{self.url}/api/v1{path}",
                 params={key: value for key, value in (params or {}).items() if value is not None},
-                headers={"Authorization": f"Bearer {self._token}", **(headers or {})},
+                headers={"Authorization": f"Bearer {self.token}", **(headers or {})},
                 **options,
             ) as response:
                 if not response.is_success:
@@ -102,10 +106,26 @@ class Session:
                 return
             params["cursor"] = page["next"]
 
+    def poll(
+        self, path: str, interval: float, timeout: float | None, patience: float
+    ) -> Iterator[Json]:
+        """An answer every `interval` seconds, riding out outages, until the time is up."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        outage = Outage(self, patience)
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(interval, left))
+            try:
+                answer = self.call("GET", path, timeout=min(60, max(1, left)))
+            except ClientError as error:
+                outage.sit_out(error)
+            else:
+                outage.over()
+                yield answer
+
     def relocate(self) -> None:
         """A local server may have come back on another port."""
         try:
-            self.url, self._token = self._locate()
+            self.url, self.token = self._locate()
         except ClientError:
             return  # it has not come back yet
 
@@ -118,6 +138,13 @@ class Session:
             return ApiError(response.status_code, response.json())
         detail = f"{self.url} answered {response.status_code} {response.reason_phrase}."
         return ApiError(response.status_code, {"detail": detail})
+
+
+def segment(text: str) -> str:
+    """As one part of a URL's path."""
+    if not text:
+        raise ClientError("The name or id is empty.")
+    return quote(text, safe="", errors="replace").replace(".", "%2E")  # ".." would be resolved
 
 
 class Outage:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from surefoot.jobs import document
 from surefoot.jobs.methods import Scaling, Sync
+from surefoot.jobs.search import EarlyStopping, Range, Search
 from surefoot.jobs.section import Section
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, StartFrom, Workers
 
@@ -22,7 +23,10 @@ _SECTIONS: dict[document.Path, type[Section]] = {
     ("checkpoint",): CheckpointPolicy,
     ("scaling",): Scaling,
     ("sync",): Sync,
+    ("search",): Search,
+    ("search", "early_stopping"): EarlyStopping,
 }
+_NOT_KEYS = ("[key]", "[choices]", "[range]")  # what pydantic adds to the path of an error
 
 
 class Problem(NamedTuple):
@@ -80,7 +84,7 @@ def describe(errors: Sequence[Mapping[str, Any]]) -> list[Problem]:
     """Pydantic's errors about a spec or a part of one, in words for its author."""
     problems = []
     for error in [e for e in errors if e["type"] != "default_factory_not_called"][:_MOST_PROBLEMS]:
-        path = tuple(str(part) for part in error["loc"] if part != "[key]")
+        path = tuple(str(part) for part in error["loc"] if part not in _NOT_KEYS)
         message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if error["type"] == "extra_forbidden":
             message = _unknown_key(path)
@@ -93,9 +97,11 @@ def describe(errors: Sequence[Mapping[str, Any]]) -> list[Problem]:
 
 
 def _unknown_key(path: document.Path) -> str:
-    section, key = _SECTIONS[path[:-1]], path[-1][:100]
+    section, key = _SECTIONS.get(path[:-1], Range), path[-1][:100]
     if nearest := section.nearest_key(key):
         return f"unknown key; did you mean {nearest}?"
+    if section is Range:
+        return "unknown key; write a list, or a range with min, max, log, step and type"
     for place, other in _SECTIONS.items():
         for name in (key, key.removesuffix("s")):
             if name in other.model_fields:
@@ -112,6 +118,8 @@ def _is_text(path: document.Path) -> bool:
     """Where `3.10`, `007` and `no` are text, whatever they look like."""
     match path:
         case ("name" | "entrypoint" | "secrets" | "pip" | "start_from", *_):
+            return True
+        case ("search", "metric"):
             return True
         case ("env", _) | ("resources", "accelerator") | ("resources", "labels", _):
             return True

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from surefoot.jobs.methods import Scaling, Sync, conflict
+from surefoot.jobs.search import Search, with_values
 from surefoot.jobs.section import Section
 from surefoot.jobs.values import (
     Line,
@@ -69,7 +70,7 @@ class Resources(Section):
     gpu: Annotated[int, Field(ge=0, le=64), NotBool] | None = None
     cpu: Annotated[float, Field(ge=0.01, le=4096), NotBool] | None = None
     accelerator: Line | None = None
-    labels: dict[Line, Text] = {}
+    labels: dict[Line, Text] = Field(default={})
 
     @property
     def threads(self) -> int:
@@ -111,10 +112,10 @@ class JobSpec(Section):
     kind: Literal["surefoot", "torchrun"] = "surefoot"
     workers: Workers = Workers()
     resources: Resources = Resources()
-    params: Params = {}
-    env: dict[Variable, Text] = {}
-    secrets: OneOrMore[Variable] = []
-    pip: OneOrMore[Line] = []
+    params: Params = Field(default={})
+    env: dict[Variable, Text] = Field(default={})
+    secrets: OneOrMore[Variable] = Field(default=[])
+    pip: OneOrMore[Line] = Field(default=[])
     start_from: StartFrom | None = None
     timeout: SecondsOrOff = None
     seed: Annotated[int, Field(ge=0, le=2**63 - 1), NotBool] = 0
@@ -126,6 +127,8 @@ class JobSpec(Section):
     scaling: Scaling | None = None
     sync: Sync = Sync()
     compress: Literal["bf16"] | None = None
+    balance: bool = True
+    search: Search | None = None
 
     @property
     def script(self) -> str:
@@ -162,12 +165,19 @@ class JobSpec(Section):
             raise ValueError(f"{', '.join(both)} is also under env; keep one of the two")
         return list(dict.fromkeys(names))
 
-    @field_validator("exact", "scaling", "sync", "compress")
+    @field_validator("exact", "scaling", "sync", "compress", "search")
     @classmethod
     def _fits_the_keys_above(cls, value: Any, info: Any) -> Any:
         if why := conflict(info.field_name, value, info.data):
             raise ValueError(why)
         return value
+
+    @field_validator("search")
+    @classmethod
+    def _reaches_the_params(cls, search: Search | None, info: Any) -> Search | None:
+        if search:  # a list of choices is nested one level deeper than any of them
+            with_values(info.data.get("params", {}), search.model_dump()["params"])
+        return search
 
 
 def _words(entrypoint: str) -> list[str]:

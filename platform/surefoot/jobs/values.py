@@ -72,17 +72,17 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _plain_data(value: Any, path: tuple[str, ...] = ()) -> Any:
+def plain_data(value: Any, path: tuple[str, ...] = ()) -> Any:
     """What JSON can hold, so that every worker, database and browser sees the same value."""
     if len(path) > MAX_DEPTH:
         raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
     where = ".".join(path)
     if isinstance(value, dict):
         return {
-            _storable(str(key)): _plain_data(item, (*path, str(key))) for key, item in value.items()
+            _storable(str(key)): plain_data(item, (*path, str(key))) for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_plain_data(item, (*path, str(index))) for index, item in enumerate(value)]
+        return [plain_data(item, (*path, str(index))) for index, item in enumerate(value)]
     if isinstance(value, str):
         return _storable(value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -103,4 +103,4 @@ NotBool = BeforeValidator(_not_bool)
 Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR), BeforeValidator(_seconds)]
 SecondsOrOff = Annotated[Seconds | None, BeforeValidator(_off_is_none)]
 OneOrMore = Annotated[list[_T], BeforeValidator(_listed)]
-Params = Annotated[dict[str, Any], AfterValidator(_plain_data)]
+Params = Annotated[dict[str, Any], AfterValidator(plain_data)]

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, Table, delete, func, insert, select, update
 
 from surefoot.jobs.reports import Event, WorkerInfo
 from surefoot.jobs.spec import JobSpec
@@ -35,6 +35,7 @@ class Job:
     priority: int
     owner: str
     spec: JobSpec
+    sweep_id: str | None
     request_hash: str | None
     wanted: Wanted
     state: State
@@ -87,6 +88,7 @@ def create_job(
     *,
     owner: str,
     job_id: str | None = None,
+    sweep_id: str | None = None,
     idempotency_key: str | None = None,
     request_hash: str | None = None,
 ) -> Job:
@@ -98,6 +100,7 @@ def create_job(
         insert(jobs).values(
             id=job_id,
             owner=owner,
+            sweep_id=sweep_id,
             idempotency_key=idempotency_key,
             request_hash=request_hash,
             wanted=Wanted.RUNNING,
@@ -125,20 +128,24 @@ def get_job(connection: Connection, job_id: str, *, lock: bool = False) -> Job:
 
 
 def resolve_job(connection: Connection, reference: str) -> str:
-    """The id of the one job that has this id; or else this name; or else an id that starts so."""
-    prefix = func.substr(jobs.c.id, 1, len(reference), type_=AnyText) == reference
-    for match in (jobs.c.id == reference, jobs.c.name == reference, prefix) if reference else ():
-        query = select(jobs.c.id, jobs.c.state).where(match).order_by(jobs.c.created_at.desc())
+    return resolve(connection, jobs, "job", reference)
+
+
+def resolve(connection: Connection, table: Table, noun: str, reference: str) -> str:
+    """The id of the one row that has this id; or else this name; or else an id that starts so."""
+    prefix = func.substr(table.c.id, 1, len(reference), type_=AnyText) == reference
+    for match in (table.c.id == reference, table.c.name == reference, prefix) if reference else ():
+        query = select(table.c.id, table.c.state).where(match).order_by(table.c.created_at.desc())
         found = connection.execute(query.limit(6)).all()
         if len(found) == 1:
             return found[0].id
         if found:
             listed = ", ".join(f"{job.id} ({job.state})" for job in found[:5])
             raise AmbiguousJob(
-                f"{reference!r} matches several jobs; give one's id. "
+                f"{reference!r} matches several {noun}s; give one's id. "
                 f"Newest first: {listed}{' and more' if found[5:] else ''}."
             )
-    raise NoSuchJob(f"No job has the name or id {reference[:200]!r}.")
+    raise NoSuchJob(f"No {noun} has the name or id {reference[:200]!r}.")
 
 
 def find_submission(connection: Connection, owner: str, idempotency_key: str) -> Job | None:

@@ -2,6 +2,7 @@
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -32,6 +33,7 @@ jobs = Table(
     Column("owner", AnyText, nullable=False),
     Column("spec", AnyJson, nullable=False),
     Column("spec_format", Integer, nullable=False),
+    Column("sweep_id", Text),  # of a trial
     Column("idempotency_key", AnyText),
     Column("request_hash", Text),
     Column("wanted", Text, nullable=False),
@@ -64,6 +66,7 @@ jobs = Table(
     UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),
     Index("jobs_by_state", "state"),
     Index("jobs_by_name", "name"),
+    Index("jobs_by_sweep", "sweep_id"),
     Index("jobs_by_age", "created_at", "id"),
 )
 
@@ -108,6 +111,46 @@ secrets = Table(
     metadata,
     _job_id(),
     Column("encrypted", LargeBinary, nullable=False),  # a JSON object of names and values
+)
+
+sweeps = Table(
+    "sweeps",
+    metadata,
+    Column("id", AnyText, primary_key=True),
+    Column("name", AnyText, nullable=False),
+    Column("owner", AnyText, nullable=False),
+    Column("spec", AnyJson, nullable=False),
+    Column("spec_format", Integer, nullable=False),
+    Column("secrets", LargeBinary),  # as `secrets.encrypted`, and copied there for each trial
+    Column("idempotency_key", AnyText),
+    Column("request_hash", Text),
+    Column("state", Text, nullable=False),
+    Column("reason", AnyText, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("version", BigInteger, nullable=False),  # see `surefoot.store.sweeps`
+    UniqueConstraint("owner", "idempotency_key", name="sweeps_idempotency"),
+)
+
+trials = Table(  # the fields of `surefoot.sweeps.trials.Trial`
+    "trials",
+    metadata,
+    Column("sweep_id", Text, ForeignKey("sweeps.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("job_id", Text, ForeignKey("jobs.id", ondelete="SET NULL")),
+    Column("params", AnyJson, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("reason", AnyText, nullable=False),
+    Column("step", BigInteger, nullable=False),
+    Column("total_steps", BigInteger),
+    Column("gpu_seconds", Double, nullable=False),
+    Column("value", AnyJson),  # SQLite would turn a NaN into NULL
+    Column("curve", AnyJson, nullable=False),
+    Column("points_seen", BigInteger, nullable=False),
+    Column("stopped_for", AnyText),
+    Column("interrupted", Boolean, nullable=False),
+    Index("trials_by_job", "job_id"),
+    Index("trials_by_state", "state"),
 )
 
 tokens = Table(

@@ -20,9 +20,11 @@ class Vault:
         """The key is `ServerSettings.encryption_key()`."""
         self._cipher = Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
 
+    def seal(self, values: Mapping[str, str]) -> bytes | None:
+        return self._cipher.encrypt(json.dumps(dict(values)).encode()) if values else None
+
     def write(self, connection: Connection, job_id: str, values: Mapping[str, str]) -> None:
-        if values:
-            encrypted = self._cipher.encrypt(json.dumps(dict(values)).encode())
+        if encrypted := self.seal(values):
             connection.execute(insert(secrets).values(job_id=job_id, encrypted=encrypted))
 
     def read(self, connection: Connection, job_id: str) -> dict[str, str]:

@@ -1,0 +1,137 @@
+"""Driving sweeps: watch the trials, stop the poor ones, and launch the next.
+
+Every server does this for every sweep, and keeps nothing between turns. Optuna and storage are
+only called between transactions.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from surefoot.checkpoints import catalog
+from surefoot.storage import Storage
+from surefoot.store import sweeps, trials
+from surefoot.store.jobs import NoSuchJob, new_job_id
+from surefoot.sweeps.standing import Standing, has_room, standing
+from surefoot.sweeps.trials import Trial
+from surefoot_api.problems import DATABASE_OUTAGES
+from surefoot_api.service import Service
+
+log = logging.getLogger(__name__)
+
+INTERVAL = 0.5
+_HELD_UP = "Cannot launch its next trial"
+
+
+def folder_of(storage: Storage, sweep_id: str) -> Storage:
+    """Holds the code, and the checkpoint for `start_from`, laid out as in a job's folder."""
+    return storage.within(f"sweeps/{sweep_id}")
+
+
+@contextmanager
+def driving(service: Service) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=_drive, args=(service, stop), name="sweeps", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(5)
+
+
+def _drive(service: Service, stop: threading.Event) -> None:
+    logged: dict[str, str] = {}
+
+    @contextmanager
+    def surviving(task: str) -> Iterator[None]:
+        try:
+            yield
+            logged.pop(task, None)
+        except (NoSuchJob, *DATABASE_OUTAGES):
+            pass  # deleted meanwhile, or the next turn tries again
+        except Exception as error:
+            if logged.get(task) != type(error).__name__:
+                log.exception("Could not %s", task)
+            logged[task] = type(error).__name__
+
+    launched = False
+    while not stop.wait(0 if launched else INTERVAL):
+        busy, launched = [], False
+        with surviving("list the sweeps"), service.database.read() as connection:
+            busy = sweeps.busy_sweeps(connection)
+        for sweep_id in busy:
+            with surviving(f"advance sweep {sweep_id}"):
+                launched |= not stop.is_set() and advance(service, sweep_id)
+
+
+def advance(service: Service, sweep_id: str) -> bool:
+    """One turn. Returns whether it launched a trial, and so might launch another at once."""
+    with service.database.read() as connection:
+        sweep = sweeps.get_sweep(connection, sweep_id)
+        saved, now = trials.observe(connection, sweep)
+    before = Standing(sweep.state, sweep.reason)
+    after = standing(sweep.search, now)
+    # A finished sweep's verdict follows a trial that was resumed by hand, but it launches no more.
+    if before.state == "cancelled" or (before.state != "running" and after.state == "running"):
+        after = before
+    wants_more = after.state == "running" and has_room(sweep.search, now)
+    if wants_more and before.reason.startswith(_HELD_UP):
+        after = before
+    if after != before or any(old is not new for old, new in zip(saved, now, strict=True)):
+        poor = _poor(sweep, now) if after.state == "running" else []
+        with service.database.write() as connection:
+            if not sweeps.claim(connection, sweep_id, sweep.version):
+                return False
+            for trial, why in poor:
+                trials.stop(connection, sweep, trial, why)
+            for old, new in zip(saved, now, strict=True):
+                trials.save(connection, sweep_id, old, new)
+            sweeps.set_standing(connection, sweep, after)
+            if before.state == "running" and after.state == "failed":
+                sweeps.cancel_trials(connection, sweep_id, f"Sweep {sweep_id}")
+    return wants_more and _launch(service, sweep, now)
+
+
+def _poor(sweep: sweeps.Sweep, now: list[Trial]) -> list[tuple[Trial, str]]:
+    from surefoot.sweeps.tuner import why_poor  # Optuna is slow to load, and many never need it
+
+    # One that a user resumed after it was stopped is left to finish.
+    open_to_it = [trial for trial in now if trial.state == "running" and not trial.stopped_for]
+    return [(trial, why) for trial in open_to_it if (why := why_poor(sweep.search, trial, now))]
+
+
+def _launch(service: Service, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
+    from surefoot.sweeps.tuner import suggest
+
+    job_id, launched = new_job_id(), False
+    folder = service.storage.job(job_id)
+    try:
+        trial = Trial(len(now), job_id, suggest(sweep.search, sweep.spec.seed, now))
+        _copy_files(folder_of(service.storage, sweep.id), folder, bool(sweep.spec.start_from))
+    except Exception as error:
+        with suppress(Exception):
+            folder.remove()
+        with service.database.write() as connection:
+            if sweeps.claim(connection, sweep.id, sweep.version):
+                why = f"{_HELD_UP}, and keeps trying: {type(error).__name__}: {error}"
+                sweeps.set_standing(connection, sweep, Standing("running", why))
+        raise
+    # The files stay if this fails, since a commit that seemed to fail may have gone through.
+    with service.database.write() as connection:
+        if launched := trials.launch(connection, sweep, trial):
+            sweeps.set_standing(connection, sweep, standing(sweep.search, [*now, trial]))
+    if not launched:
+        folder.remove()
+    return launched
+
+
+def _copy_files(source: Storage, target: Storage, with_start: bool) -> None:
+    paths = [catalog.CODE]
+    if with_start:
+        manifest = catalog.read_manifest(source, catalog.START)
+        paths += [f"{catalog.START}/{name}" for name in (*manifest.files, "manifest.json")]
+        paths += [artifact.location for artifact in manifest.artifacts.values()]
+    for path in paths:
+        source.copy_to(path, target, path)

@@ -1,0 +1,65 @@
+"""Sending a spec with its code and secrets."""
+
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+import httpx2
+
+from surefoot.client.errors import ClientError, Unreachable
+from surefoot.client.packing import pack
+from surefoot.client.session import Json, Session
+from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, validate_spec
+from surefoot.jobs.spec import JobSpec
+
+PathLike = str | os.PathLike[str]
+SpecLike = PathLike | Mapping[str, Any] | JobSpec
+
+
+def read_spec(
+    spec: SpecLike, code: PathLike | None, overrides: Sequence[str]
+) -> tuple[JobSpec, Path]:
+    """The spec, and where its code is."""
+    if isinstance(spec, Mapping | JobSpec):
+        text = dump_spec(spec if isinstance(spec, JobSpec) else validate_spec(spec))
+        return parse_spec(text, overrides), Path(code or ".")
+    with Path(spec).open("rb") as file:
+        return parse_spec(file.read(MAX_SPEC_BYTES + 1), overrides), Path(code or Path(spec).parent)
+
+
+def upload(
+    session: Session,
+    route: str,
+    spec: JobSpec,
+    code: Path,
+    secrets: Mapping[str, str] | None,
+    idempotency_key: str | None,
+) -> Json:
+    known = {**os.environ, **(secrets or {})}
+    if missing := [name for name in spec.secrets if not known.get(name)]:
+        raise ClientError(f"secrets: {', '.join(missing)} is not set in this environment")
+    values = json.dumps({name: known[name] for name in spec.secrets})
+    with ExitStack() as stack:
+        file: IO[bytes]
+        if code.is_dir():
+            name, file = "code.zip", stack.enter_context(tempfile.TemporaryFile())
+            pack(code, spec.script, file, session.call("GET", "/server")["limits"])
+        else:
+            name, file = code.name, stack.enter_context(code.open("rb"))
+        request: Json = {
+            "data": {"spec": dump_spec(spec), "secrets": values},
+            "files": {"code": (name, file)},
+            "headers": {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
+            "timeout": httpx2.Timeout(600, connect=10),  # `start_from` copies a checkpoint
+        }
+        try:
+            return session.call("POST", route, **request)
+        except Unreachable:
+            # Perhaps only the answer was lost. The key keeps this from making a second job.
+            return session.call("POST", route, **request)
