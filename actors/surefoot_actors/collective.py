@@ -7,6 +7,7 @@ connecting happens afterwards, through the group's handle.
 
 from typing import Any
 
+import ray
 import torch.distributed as dist
 from ray.util import collective
 from ray.util.collective import types
@@ -36,6 +37,7 @@ class SurefootGroup(Transport, BaseGroup):
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         Transport.__init__(self, rank, world_size)
         BaseGroup.__init__(self, world_size, rank, group_name)
+        self.node = ray.get_runtime_context().get_node_id()
 
     @classmethod
     def backend(cls) -> str:

@@ -17,15 +17,10 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     # torch reads the environment as it loads.
     from surefoot.training.local import LocalSession, local_setup
     from surefoot.training.run import hosting
+    from surefoot.training.session import Setup
 
-    setup = local_setup(
-        use_gpu=spec.resources.gpu != 0,
-        output_dir=output,
-        params=dict(spec.params),
-        seed=spec.seed,
-        exact=spec.exact,
-        threads=spec.resources.threads,
-    )
+    settings = Setup.settings_in(spec)
+    setup = local_setup(use_gpu=spec.resources.gpu != 0, output_dir=output, **settings)
     setup.configure_torch()
     session = LocalSession(setup)
     os.chdir(code)

@@ -77,7 +77,11 @@ class Stage:
 
     def run_to(self, step: int, unless: Callable[[Report], bool] = lambda _: False) -> Report:
         self.orders = replace(self.orders, released=step - 1)
-        return self.until(lambda report: report.breakpoint == step or unless(report))
+
+        def there(report: Report) -> bool:
+            return report.breakpoint == step and all(worker.pid for worker in report.workers)
+
+        return self.until(lambda report: there(report) or unless(report))
 
     def finish(self) -> Report:
         self.orders = replace(self.orders, released=max(self.launch.breakpoints, default=0))

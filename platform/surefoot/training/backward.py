@@ -13,7 +13,8 @@ from surefoot.training.buffers import Buffers
 from surefoot.training.data import Batch
 from surefoot.training.errors import TrainingError
 from surefoot.training.nested import copy_to
-from surefoot.training.outcomes import Outcome, means
+from surefoot.training.noise import Reading, weighted_mean
+from surefoot.training.outcomes import Outcome, Row, means
 from surefoot.training.reducers import Reducer
 from surefoot.training.seeding import derive, reseed
 from surefoot.training.state import State
@@ -44,6 +45,7 @@ class Backward:
     loss_fn: Callable[..., Any]
     carry: bool
     scaler: Any
+    noise_steps: int  # the unscaled steps that a reading of the noise stands for; 0 to take none
 
     def __post_init__(self) -> None:
         self._buffers = Buffers(self.state.tracked.buffers)
@@ -52,14 +54,21 @@ class Backward:
         scale = self.state.position.weight_scales.get(self.ordinal, 1.0)
         self._guess = sum(self.batch.sizes) * scale
         self._double = False
-        if (
-            self.scaler is not None
-        ):  # it sets itself up on first use, which an idle worker needs too
+        # A scaler sets itself up on first use, which an idle worker needs too.
+        if self.scaler is not None:
             self.scaler.scale(torch.zeros((), device=self.state.device))
+
+    def _new_reading(self) -> Reading | None:
+        if not self.noise_steps or len(self.batch.sizes) < 2:
+            return None
+        turn = self.state.position.noise.readings
+        reading = Reading(self.state.tracked, self.reducer.layout.parameters, turn)
+        return reading if reading.ready else None
 
     def work(self) -> Note:
         parameters = self.reducer.parameters.values()
-        self.reducer.begin()
+        self._reading = self._new_reading()
+        self.reducer.begin(self._reading.see if self._reading else None)
         held = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:
@@ -71,23 +80,31 @@ class Backward:
 
     def _compute_and_reduce(self) -> Note:
         shares = self.team.shares(len(self.batch.sizes))
-        share = shares[self.team.rank]
-        extras, outcomes, carries = tree.Partials(_add_extras), [], {}
+        share, pulse = shares[self.team.rank], self.team.pulse
+        extras, outcomes, carries, squares = tree.Partials(_add_extras), [], {}, []
+        started = pulse.spent("data", "compute")
         for number in share:
             self.team.check()
             outcome, more = self._micro_batch(number, last=number == share[-1])
             extras.push(number, more)
             if outcome is not None:
                 outcomes.append(outcome)
+                if self._reading and outcome.weight:
+                    with pulse.doing("compute"):
+                        squares.append(self._reading.take())
                 if self.carry:
                     carries[self._carry_key(number)] = copy_to(outcome.carry, self.state.device)
-        with self.team.pulse.doing("compute"):
+        with pulse.doing("compute"):
             # On CUDA this also waits for the kernels, which is not time spent in communication.
             rows = [outcome.row() for outcome in outcomes]
+        spent = pulse.spent("data", "compute") - started
+        pulse.computing += spent
+        pulse.computed += 0 if self.ordinal else len(share)
         self.reducer.reduce(shares)
         used = self.reducer.used
         unused = sum(1 << i for i, name in enumerate(self.reducer.parameters) if name not in used)
         facts = {"rows": rows, "unused": f"{unused:x}", "double": self._double}
+        facts |= {"squares": squares, "computed": [round(spent, 6), len(share)]}
         wanted = carries or any(any(value) for _, _, value in extras.pieces)
         return Note(facts, (extras.pieces, carries) if wanted else None)
 
@@ -151,6 +168,7 @@ class Backward:
         with torch.no_grad():
             self.reducer.commit(used, strays, self._guess / weight if weight else 1.0)
         self._buffers.commit(sums, firsts, weight)
+        self._learn_noise(notes, rows, used)
         if weight:  # a power of two, which changes no bit of the result
             exponent = round(math.log2(weight / sum(self.batch.sizes)))
             position.weight_scales[self.ordinal] = 2.0**exponent
@@ -159,6 +177,18 @@ class Backward:
         dtype = torch.float64 if any(note.facts["double"] for note in notes) else torch.float32
         loss = torch.tensor(scalars.get("loss", math.nan), dtype=dtype, device=self.state.device)
         return loss, scalars, weight
+
+    def _learn_noise(self, notes: list[Note], rows: list[Row], used: set[str]) -> None:
+        reading, weights = self._reading, [weight for weight, _ in rows if weight]
+        if reading is None or len(weights) < 2:
+            return
+        for name in used:
+            reading.see(name, self.reducer.scratch.views[name])
+        squares = [square for note in notes for square in note.facts["squares"]]
+        unit = 1.0 if self.scaler is None else self.scaler.get_scale() ** 2 or math.nan
+        mean, total = weighted_mean(squares, weights, self._guess) / unit, reading.take() / unit
+        position, samples = self.state.position, sum(self.batch.sizes)
+        position.noise = position.noise.after(mean, total, len(weights), samples, self.noise_steps)
 
     def _cover(self, pieces: list[tree.Piece[Extras]]) -> list[tree.Piece[Extras]]:
         """Put in empty leaves for the workers that had nothing to send."""
@@ -170,3 +200,24 @@ class Backward:
             leaf = piece[0] + piece[1]
         end = len(self.batch.sizes) if pieces else 1
         return covered + [(empty, 1, [{}, {}, {}]) for empty in range(leaf, end)]
+
+
+class LocalBackward(Backward):
+    """For the periodic methods: gradients and buffers stay on their worker. Carried state moves."""
+
+    def _new_reading(self) -> None:
+        return None
+
+    def work(self) -> Note:
+        self._own = super().work()
+        carries = self._own.payload and self._own.payload[1]
+        return Note(dict(self._own.facts), carries or None)
+
+    def commit(self, notes: list[Note]) -> tuple[Tensor, dict[str, float], float]:
+        for note in notes:
+            self.state.position.carry.update(note.payload or {})
+        loss, scalars, weight = super().commit([self._own])
+        if not weight:  # a short batch had nothing for this replica
+            scalars = means(row for note in notes for row in note.facts["rows"])
+            loss.fill_(scalars.pop("loss", math.nan))
+        return loss, scalars, weight

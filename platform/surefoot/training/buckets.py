@@ -1,5 +1,6 @@
 """Flat, preallocated buffers in which gradients are summed."""
 
+import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.training.seeding import derive
+from surefoot.training.sharing import Region
 
 # Large enough to use a link well, small enough that the first can leave early in the backward pass.
 BUCKET_BYTES = 16 << 20
@@ -24,6 +26,10 @@ class Bucket:
     device: torch.device
     numel: int = 0
     offsets: dict[str, int] = field(default_factory=dict)
+
+    def padded(self, parts: int) -> int:
+        """A length of which `parts` workers can take equal slices."""
+        return -(-self.numel // (parts * _ALIGN)) * parts * _ALIGN
 
 
 class Layout:
@@ -50,18 +56,28 @@ class Layout:
             self.strides[name] = torch.empty_like(parameter, device="meta").stride()
         shapes = [(name, tuple(p.shape), str(p.dtype)) for name, p in parameters.items()]
         self.description = f"{len(shapes)} trainable tensors ({derive(*shapes) % 16**6:06x})"
+        self.shareable = bool(shapes) and all(b.device.type == "cpu" for b in self.buckets)
+
+    def carve(self, parts: int, memory: mmap.mmap) -> list[Tensor]:
+        flats, at = [], 0
+        for bucket in self.buckets:
+            count = bucket.padded(parts)
+            flats.append(torch.frombuffer(memory, dtype=bucket.dtype, count=count, offset=at))
+            at += flats[-1].nbytes
+        return flats
 
 
 class Scratch:
-    """One set of buckets, each padded so that `parts` workers can take equal slices of it."""
+    """One set of buckets."""
 
-    def __init__(self, layout: Layout, parts: int) -> None:
+    def __init__(self, layout: Layout, parts: int = 1, shared: bool = False) -> None:
         self.layout = layout
-        self.parts = parts
-        self.flats = [
-            torch.zeros(-(-b.numel // parts) * parts, dtype=b.dtype, device=b.device)
-            for b in layout.buckets
-        ]
+        sizes = [(bucket.padded(parts), bucket) for bucket in layout.buckets]
+        if shared:
+            self.region = Region(sum(size * bucket.dtype.itemsize for size, bucket in sizes))
+            self.flats = layout.carve(parts, self.region.memory)
+        else:
+            self.flats = [torch.zeros(size, dtype=b.dtype, device=b.device) for size, b in sizes]
         self.views = {name: self.view(name) for name in layout.parameters}
         self._own_uses = self._uses()
 

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from surefoot.training.errors import TrainingError
 
-# Which of a step's micro-batches this worker expects to compute, given how many there are.
-Share = Callable[[int], range]
+# Which of a batch's micro-batches this worker expects to compute, given the batch's place in the
+# epoch and how many there are.
+Share = Callable[[int, int], range]
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -34,6 +35,7 @@ class Batching:
     contiguous: bool
     collate_fn: Callable[[list[Any]], Any] | None
     loader_workers: int
+    cut_epochs_at: int | None = None  # batches, in a rehearsal
 
     def __post_init__(self) -> None:
         self.micro_batch_size = whole_number("micro_batch_size", self.micro_batch_size, 1)
@@ -72,6 +74,11 @@ class Batching:
             return None
         whole, rest = divmod(self.length, self.batch_size)
         return whole + bool(rest and not (self.drop_last or self.contiguous))
+
+    @property
+    def epoch_length(self) -> int | None:
+        whole = self.steps_per_epoch
+        return whole and min(whole, self.cut_epochs_at or whole)
 
     @property
     def micro_batches(self) -> int:
@@ -116,7 +123,19 @@ class Batch:
     ends_epoch: bool
     load: Callable[[int], Any]
     checksum: int = 0  # of a stream's samples, which every worker reads for itself
+    batches: int = 1  # of the script's own size
     _loaded: dict[int, Any] = field(default_factory=dict)
+
+    @classmethod
+    def join(cls, batches: list["Batch"]) -> "Batch":
+        places = [(batch, number) for batch in batches for number in range(len(batch.sizes))]
+        return cls(
+            sizes=[batch.sizes[number] for batch, number in places],
+            ends_epoch=batches[-1].ends_epoch,
+            load=lambda number: places[number][0].load(places[number][1]),
+            checksum=sum(batch.checksum for batch in batches),
+            batches=len(batches),
+        )
 
     def micro_batch(self, number: int) -> Any:
         if number not in self._loaded:

@@ -67,7 +67,7 @@ class Evaluation:
             return StreamSource(self.batching, seed, device, self.team.pulse)
         stride = 1 if self.carry else self.team.size
         return IndexedSource(
-            self.batching, seed, device, lambda n: self._share(self.team.rank, n), stride
+            self.batching, seed, device, lambda _, n: self._share(self.team.rank, n), stride
         )
 
     def _run(

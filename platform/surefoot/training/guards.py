@@ -1,7 +1,7 @@
 """Checks that turn quiet wrong results into errors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,10 +24,10 @@ def replica_check_due(step: int) -> bool:
     return step == 1 or step % REPLICA_CHECK_EVERY == 0
 
 
-def fingerprints(tracked: Tracked) -> list[int]:
+def fingerprints(weights: Iterable[tuple[str, Tensor]]) -> list[int]:
     """One integer sum of each weight's bits: one read of memory, on the tensor's device."""
     sums = []
-    for _, tensor in tracked.weights():
+    for _, tensor in weights:
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
         flat = dense.permute(dense.dim_order()).reshape(-1).contiguous()
         kind = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
@@ -35,9 +35,9 @@ def fingerprints(tracked: Tracked) -> list[int]:
     return [int(total) for total in sums]
 
 
-def compare_replicas(tracked: Tracked, notes: list[Note], step: int) -> None:
+def compare_replicas(names: Iterable[str], notes: list[Note], step: int) -> None:
     columns = zip(*(note.facts["replica"] for note in notes), strict=False)
-    for (name, _), column in zip(tracked.weights(), columns, strict=False):
+    for name, column in zip(names, columns, strict=False):
         if len(set(column)) > 1:
             raise TrainingError(
                 f"{name} differs between workers after {step} steps. Outside loss_fn every worker "

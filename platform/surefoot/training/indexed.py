@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
+from surefoot.jobs.methods import MAX_FACTOR
 from surefoot.training.data import Batch, Batching, Share, Source
 from surefoot.training.order import Shuffle
 from surefoot.training.seeding import derive, reseed
@@ -75,9 +76,9 @@ class _Schedule:
         idle = 0
         for step in count(self.start[0] * steps + self.start[1], self._stride):
             epoch, offset = divmod(step, steps)
-            numbers = self._share(len(self._reader.rows(offset)))
+            numbers = self._share(offset, len(self._reader.rows(offset)))
             idle = 0 if numbers else idle + 1
-            if idle > 2:  # only an epoch's short last step may have nothing for this worker
+            if idle > 2 * MAX_FACTOR:  # two whole steps have nothing for this worker
                 return
             yield from (place for n in numbers if (place := (epoch, offset, n)) > self.start)
 

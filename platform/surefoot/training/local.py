@@ -15,6 +15,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from surefoot.training.data import Batch
+from surefoot.training.pace import Pace
 from surefoot.training.pulse import Pulse
 from surefoot.training.session import Session, Setup
 from surefoot.training.team import Call, Team
@@ -54,10 +56,14 @@ class LocalSession(Session):
             self._bar.add_task("", total=self.pulse.total_steps, completed=self.state.position.step)
             self._bar.start()
 
-    def after_step(self, samples: int) -> None:
+    def after_step(self, batch: Batch, pace: Pace) -> None:
         if self._bar is not None:
-            step = self.state.position.step
-            self._bar.update(self._bar.task_ids[0], completed=step, description=self._metrics())
+            self._bar.update(
+                self._bar.task_ids[0],
+                completed=self.state.position.step,
+                total=self.pulse.total_steps,
+                description=self._metrics(),
+            )
         elif time.monotonic() - self._printed > _LINE_EVERY:
             self._print()
 

@@ -8,6 +8,7 @@ from surefoot.training import guards
 from surefoot.training.data import Batching, Source, whole_number
 from surefoot.training.errors import TrainingError
 from surefoot.training.indexed import IndexedSource
+from surefoot.training.pace import Pace, ScaledPace
 from surefoot.training.session import Session
 from surefoot.training.step import Step
 from surefoot.training.streams import StreamSource
@@ -33,15 +34,24 @@ class Steps:
         self._epochs = None if epochs is None else whole_number("epochs", epochs, 0)
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 0)
         self._line = line
-        self._cut_epochs_at = REHEARSAL_STEPS // _REHEARSAL_EPOCHS if session.setup.rehearsal else 0
+        scaling = session.setup.scaling
+        if scaling is not None and batching.contiguous:
+            raise TrainingError(
+                "The spec's scaling cannot be used with contiguous=True, where the batch size "
+                "decides which samples each row reads. Raise batch_size in the script instead."
+            )
+        if session.setup.rehearsal:
+            factor = scaling.factor if scaling and scaling.factor != "auto" else 1
+            batching.cut_epochs_at = REHEARSAL_STEPS // _REHEARSAL_EPOCHS * factor
 
     def _length(self) -> int | None:
-        per_epoch = self._batching.steps_per_epoch
+        """In unscaled steps."""
+        per_epoch = self._batching.epoch_length
         if self._epochs is None:
             return self._max_steps
         if per_epoch is None:
             return None
-        steps = self._epochs * min(per_epoch, self._cut_epochs_at or per_epoch)
+        steps = self._epochs * per_epoch
         return steps if self._max_steps is None else min(steps, self._max_steps)
 
     def __len__(self) -> int:
@@ -61,22 +71,23 @@ class Steps:
         return loop
 
     def _loop(self, itself: list[Generator[Step, None, None]]) -> Generator[Step, None, None]:
-        session = self._session
-        with closing(self._source()) as source:
+        session, pace = self._session, self._pace()
+        with closing(self._source(pace)) as source:
             stream = source if self._batching.is_stream else None
             entry = session.enter("steps", self._line, stream)
             if entry is not None:
                 session.journal.replay(entry, "steps", self._line)
                 self._close()
                 return
-            opening = self._open()
-            session.loop, session.pulse.in_step = itself[0], True
+            opening = self._open(pace)
+            session.loop = itself[0]
+            session.pulse.enter_loop()
             try:
                 with guards.only_tracked_optimizers(session.state.tracked, session.pulse):
-                    yield from self._steps(source, opening)
+                    yield from self._steps(source, pace, opening)
             except GeneratorExit:
                 # `break` and an exception in the body look the same from here, and after an
-                # exception nobody should wait for this worker. So only local work is done now.
+                # exception nobody should wait for this worker. So nothing is insisted on now.
                 self._end()
                 raise
             except BaseException:
@@ -85,17 +96,23 @@ class Steps:
             self._end()
         session.after_loop()
 
-    def _source(self) -> Source:
+    def _pace(self) -> Pace:
+        session, scaling = self._session, self._session.setup.scaling
+        arguments = session.state, session.team, self._batching, self._length()
+        by_epochs = self._epochs is not None
+        return Pace(*arguments) if scaling is None else ScaledPace(scaling, by_epochs, *arguments)
+
+    def _source(self, pace: Pace) -> Source:
         session = self._session
         seed, device = session.setup.seed, session.setup.device
         if self._batching.is_stream:
             return StreamSource(self._batching, seed, device, session.pulse)
-        return IndexedSource(self._batching, seed, device, session.team.share)
+        return IndexedSource(self._batching, seed, device, pace.share)
 
-    def _open(self) -> Call | None:
+    def _open(self, pace: Pace) -> Call | None:
         """Returns what workers must agree on first, or None if this one has joined mid-loop."""
         session, data = self._session, self._batching.describe()
-        position, length = session.state.position, self._length()
+        position = session.state.position
         if position.data not in (None, data):
             raise TrainingError(
                 f"The data at {self._line} differs from the job's. Here it is {data}; the job has "
@@ -104,36 +121,44 @@ class Steps:
         joined, position.data = position.data is not None, data
         session.state.tracked = session.state.tracked.plus({})  # look at the objects afresh
         session.drop_reducers()
-        session.pulse.step = position.step
-        session.pulse.micro_batches = self._batching.micro_batches
-        session.pulse.total_steps = (
-            None if length is None else position.step - position.loop_steps + length
-        )
+        session.replicas.open()
+        self._show(pace)
         limits = f"epochs={self._epochs}, max_steps={self._max_steps}"
         cut = f"micro-batches of {self._batching.micro_batch_size}"
         return None if joined else Call(f"run.steps over {data}, {cut}, {limits}", self._line)
 
-    def _steps(self, source: Source, opening: Call | None) -> Iterator[Step]:
-        session, length = self._session, self._length()
-        position, dataset = session.state.position, type(self._batching.dataset).__name__
+    def _show(self, pace: Pace) -> None:
+        pulse, step, left = (
+            self._session.pulse,
+            self._session.state.position.step,
+            pace.steps_left(),
+        )
+        pulse.step, pulse.total_steps = step, None if left is None else step + max(left, 0)
+        pulse.micro_batches = self._batching.micro_batches * pace.factor
+
+    def _steps(self, source: Source, pace: Pace, opening: Call | None) -> Iterator[Step]:
+        session, position = self._session, self._session.state.position
         first = True
         while not self._done():
             if position.bad_steps >= guards.PATIENCE:
                 raise guards.diverged(position)
             if opening is not None or not first:  # a newcomer's peers have passed this boundary
+                session.replicas.before_step()
                 session.before_step(opening if first else None)
             with session.pulse.doing("data"):
-                batch = source.batch(position.epoch, position.offset)
-            batch.ends_epoch |= position.offset + 1 == self._cut_epochs_at
+                batch = pace.batch(source)
+            if cut := self._batching.cut_epochs_at:
+                batch.ends_epoch |= position.offset + batch.batches >= cut
             session.reseed("step")
-            step = Step(session, batch, length, dataset)
+            step = Step(session, batch, pace)
             try:
-                yield step
+                with pace.step(batch):
+                    yield step
             finally:
                 guards.count_bad_steps(position, step._losses)
-                position.finish_step(batch.ends_epoch)
-                session.pulse.step = position.step
-                session.after_step(sum(batch.sizes))
+                position.finish_step(batch.batches, batch.ends_epoch)
+                self._show(pace)
+                session.after_step(batch, pace)
             if first:
                 session.check_state()
             first = False
@@ -142,7 +167,7 @@ class Steps:
 
     def _done(self) -> bool:
         position = self._session.state.position
-        return (self._max_steps is not None and position.loop_steps >= self._max_steps) or (
+        return (self._max_steps is not None and position.progress >= self._max_steps) or (
             self._epochs is not None and position.loop_epochs >= self._epochs
         )
 
@@ -150,6 +175,7 @@ class Steps:
         session, position = self._session, self._session.state.position
         session.loop, session.pulse.in_step = None, False
         try:
+            session.replicas.close()
             session.record(session.journal.of_loop())
             session.end_loop(self._line)
         except Exception as error:
@@ -159,8 +185,7 @@ class Steps:
 
     def _close(self) -> None:
         session, position = self._session, self._session.state.position
-        position.offset = position.loop_steps = position.loop_epochs = 0
-        position.data, position.carry = None, {}
+        position.leave_loop()
         session.pulse.step = position.step
         session.drop_reducers()
         session.reseed("after loop", position.call)

@@ -20,11 +20,16 @@ class Pulse:
     total_steps: int | None = None
     micro_batches: int | None = None
     cursor: Cursor | None = None
+    computed: int = 0  # micro-batches, each counted once however many `backward` calls it had
+    computing: float = 0.0  # seconds spent on them
     _seconds: defaultdict[Activity, float] = field(default_factory=lambda: defaultdict(float))
     _since: float = field(default_factory=time.perf_counter)
 
     def tick(self) -> None:
         self.ticks += 1
+
+    def enter_loop(self) -> None:
+        self.in_step, self._since = True, time.perf_counter()
 
     @contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
@@ -41,6 +46,14 @@ class Pulse:
             self._seconds[self.activity] += now - self._since
         self.activity, self._since = activity, now
         self.ticks += 1
+
+    def spent(self, *activities: Activity) -> float:
+        """Seconds within loops, up to the last change of activity."""
+        return sum(self._seconds[activity] for activity in activities)
+
+    def elapsed(self) -> float:
+        """Seconds within loops. Called from within one."""
+        return sum(self._seconds.values()) + time.perf_counter() - self._since
 
     def seconds(self) -> dict[str, float]:
         """Time spent in loops. The script's own part of a step counts as compute."""

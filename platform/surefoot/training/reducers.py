@@ -1,15 +1,18 @@
 """Two ways to sum micro-batch gradients across workers: the fastest, and the exactly repeatable."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from surefoot.training import tree
 from surefoot.training.buckets import Layout, Scratch, sum_dtype
-from surefoot.training.team import Team
-from surefoot.training.transport import Pending
+from surefoot.training.sharing import Neighbours, fold_slice
+from surefoot.training.team import Sums, Team
+
+Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size of its pieces
 
 
 class Reducer(ABC):
@@ -24,22 +27,32 @@ class Reducer(ABC):
         self.layout = Layout({name: p for name, p in parameters.items() if name not in sparse})
         self.used: set[str] = set()
         self._team = team
-        self._scratch: Scratch | None = None
+        self._watch: Callable[[str, Tensor], None] | None = None
+        self._pool: list[Scratch] = []  # the first takes the sum
+        self._made_for = (0, False)  # the team's size, and whether it shares memory
         self._committed = True
 
-    def begin(self) -> None:
-        scratch = self._scratch
+    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        """`watch` is shown each micro-batch's dense gradients."""
+        team = self._team
+        wanted = team.size, team.together and self.layout.shareable
         # A transfer that was abandoned may yet write to the buckets it was given.
-        if scratch and (not self._committed or scratch.lent or scratch.parts != self._team.size):
-            self._scratch = scratch = None
-        self._scratch = scratch or Scratch(self.layout, self._team.size)
-        self._committed = False
-        self.used = set()
+        if not self._committed or self._made_for != wanted:
+            self._pool, self._made_for = [], wanted
+            self._neighbours = Neighbours(partial(self.layout.carve, team.size))
+        # One that is lent out is kept, for two calls in a step take turns with two sets.
+        free = [scratch for scratch in self._pool if not scratch.lent]
+        lent = [scratch for scratch in self._pool if scratch not in free]
+        self._pool, self._lent = free or [Scratch(self.layout, *wanted)], lent[:1]
+        self._watch, self._committed, self.used = watch, False, set()
 
     @property
     def scratch(self) -> Scratch:
-        assert self._scratch is not None
-        return self._scratch
+        return self._pool[0]
+
+    @property
+    def _shared(self) -> bool:
+        return self._made_for[1]
 
     @abstractmethod
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
@@ -60,10 +73,30 @@ class Reducer(ABC):
                     gradient = gradient.to(parameter.device, parameter.dtype)
                     held = parameter.grad
                     parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
-        self._committed = True
+        self._pool += self._lent
+        self._committed, self._watch = True, None
 
     def close(self) -> None:
-        self._scratch = None
+        self._pool = []
+
+    def _sum_in_shared_memory(self, spans: Spans) -> None:
+        """Each piece lies in a set of the pool. The round's notes show that all slices are done."""
+        team, counts = self._team, [max(1, len(theirs)) for theirs in spans]
+        own = self._pool[: counts[team.rank]]
+        mine = [number for scratch in own for number in scratch.region.address]
+        rows = team.gather(mine + [0] * (3 * max(counts) - len(mine)))
+        with team.pulse.doing("communication"):
+            others = [rank for rank in range(team.size) if rank != team.rank]
+            addresses = [rows[r][3 * i : 3 * i + 3] for r in others for i in range(counts[r])]
+            opened = iter(self._neighbours.open(list(addresses)))
+            sets = [[next(opened) for _ in range(counts[rank])] for rank in others]
+            sets.insert(team.rank, [scratch.flats for scratch in own])
+            pieces = [
+                (*span, flats)
+                for theirs, held in zip(spans, sets, strict=True)
+                for span, flats in zip(theirs, held, strict=False)
+            ]
+            fold_slice(pieces, [held[0] for held in sets], team.rank)
 
     def _take_gradients(self) -> dict[str, Tensor]:
         taken = {}
@@ -81,7 +114,7 @@ class OverlappedReducer(Reducer):
     def __init__(self, parameters: Mapping[str, Tensor], sparse: Collection[str], team: Team):
         super().__init__(parameters, sparse, team)
         self._active = False
-        self._sent: list[Pending] = []
+        self._sent = Sums(team)
         self._awaited: list[set[str]] = []  # per bucket, during the last backward pass only
         self._repeating: set[str] = set()  # parameters that get a gradient twice in one pass
         self._hooks = [
@@ -91,13 +124,13 @@ class OverlappedReducer(Reducer):
             for name, parameter in self.layout.parameters.items()
         ]
 
-    def begin(self) -> None:
-        super().begin()
-        self._sent = []
+    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        super().begin(watch)
+        self._sent = Sums(self._team)
 
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
-            if last and self._team.size > 1:
+            if last and self._team.size > 1 and not self._shared:
                 self._team.confirm()
                 self._awaited = [set(bucket.offsets) for bucket in self.layout.buckets]
             self._active = True
@@ -115,6 +148,8 @@ class OverlappedReducer(Reducer):
         if bucket < len(self._sent):
             self._repeating.add(name)  # a stray this time; from now on its bucket waits
             return
+        if self._watch is not None:
+            self._watch(name, gradient)
         if name in self.used:
             self.scratch.views[name].add_(gradient)
         else:
@@ -127,18 +162,24 @@ class OverlappedReducer(Reducer):
                 self._send_next()
 
     def _send_next(self) -> None:
-        number = len(self._sent)
-        for name in self.layout.buckets[number].offsets.keys() - self.used:
+        self._clear_unused(self.layout.buckets[len(self._sent)].offsets)
+        self._sent.start(self.scratch.real(len(self._sent)))
+
+    def _clear_unused(self, names: Mapping[str, object]) -> None:
+        for name in names.keys() - self.used:
             self.scratch.views[name].zero_()
-        self._sent.append(self._team.group.all_reduce(self.scratch.real(number)))
 
     def reduce(self, shares: list[range]) -> None:
-        if self._team.size > 1:
-            self._team.confirm()
-            while len(self._sent) < len(self.layout.buckets):
-                self._send_next()
-            self._team.wait(self._sent)
-            self._sent = []
+        if self._team.size == 1:
+            return
+        self._team.confirm()
+        if self._shared:
+            self._clear_unused(self.layout.parameters)
+            self._sum_in_shared_memory([[(rank, 1)] for rank in range(self._team.size)])
+            return
+        while len(self._sent) < len(self.layout.buckets):
+            self._send_next()
+        self._sent.finish()
 
     def close(self) -> None:
         super().close()
@@ -149,8 +190,8 @@ class OverlappedReducer(Reducer):
 class ExactReducer(Reducer):
     """Sums along the fixed tree. What spans workers is finished slice by slice, then gathered."""
 
-    def begin(self) -> None:
-        super().begin()
+    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        super().begin(watch)
         self._partials = tree.Partials(tree.add_named)
 
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
@@ -159,6 +200,9 @@ class ExactReducer(Reducer):
         strays = self._take_gradients()
         dense = [n for n, g in strays.items() if n in self.layout.bucket_of and not g.is_sparse]
         self.used.update(dense)
+        if self._watch is not None:
+            for name in dense:
+                self._watch(name, strays[name])
         self._partials.push(number, {name: strays.pop(name) for name in dense})
         return strays
 
@@ -168,29 +212,25 @@ class ExactReducer(Reducer):
         buckets = range(len(self.layout.buckets))
         spans = [tree.spans(share) for share in shares]
         if team.size == 1:
-            self._fill(buckets, tree.total(pieces, tree.add_named))
+            _fill(self.scratch, buckets, tree.total(pieces, tree.add_named))
             return
         team.confirm()
+        if self._shared:
+            while len(self._pool) < len(pieces):
+                self._pool.append(Scratch(self.layout, *self._made_for))
+            for scratch, (_, _, gradients) in zip(self._pool, pieces, strict=False):
+                _fill(scratch, buckets, gradients)
+            self._sum_in_shared_memory(spans)
+            return
         if team.size == 2 and all(len(own) <= 1 for own in spans):
             # One addition is left, and that has the same result in either order.
-            self._fill(buckets, pieces.pop()[2] if pieces else {})
+            _fill(self.scratch, buckets, pieces.pop()[2] if pieces else {})
             team.wait([team.group.all_reduce(self.scratch.real(number)) for number in buckets])
             return
         for number in buckets:
             self._reduce_in_slices(number, [value for _, _, value in pieces], spans)
 
-    def _fill(self, buckets: range, gradients: dict[str, Tensor]) -> None:
-        for number in buckets:
-            for name in self.layout.buckets[number].offsets:
-                view = self.scratch.views[name]
-                if name in gradients:
-                    view.copy_(gradients.pop(name))
-                else:
-                    view.zero_().neg_()  # x + -0.0 is x to the bit, even for a zero
-
-    def _reduce_in_slices(
-        self, number: int, own: list[dict[str, Tensor]], spans: list[list[tuple[int, int]]]
-    ) -> None:
+    def _reduce_in_slices(self, number: int, own: list[dict[str, Tensor]], spans: Spans) -> None:
         team, flat = self._team, self.scratch.real(number)
         width = len(flat) // team.size
         slices: list[tree.Piece[Tensor]] = []
@@ -198,7 +238,7 @@ class ExactReducer(Reducer):
             senders = [rank for rank, theirs in enumerate(spans) if turn < len(theirs)]
             sending = turn < len(own)
             if sending:
-                self._fill(range(number, number + 1), own[turn])
+                _fill(self.scratch, range(number, number + 1), own[turn])
             received = flat.new_empty(len(senders), width)
             transfer = team.group.all_to_all(
                 received.flatten(),
@@ -212,3 +252,12 @@ class ExactReducer(Reducer):
             ]
         slices.sort(key=lambda piece: piece[0])
         team.wait([team.group.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
+
+
+def _fill(scratch: Scratch, buckets: range, gradients: dict[str, Tensor]) -> None:
+    for number in buckets:
+        for name in scratch.layout.buckets[number].offsets:
+            if name in gradients:
+                scratch.views[name].copy_(gradients.pop(name))
+            else:
+                scratch.views[name].zero_().neg_()  # x + -0.0 is x to the bit, even for a zero

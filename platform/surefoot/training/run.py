@@ -150,7 +150,8 @@ class Run:
                 state.tracked = state.tracked.plus({})
             work = Evaluation(state, session.team, batching, seed, fn, carry, most)
             call = Call(f"run.evaluate over {batching.describe()}", line)
-            result = work.result(session.agree(call, work.work))
+            with session.replicas.at_centre():
+                result = work.result(session.agree(call, work.work))
             if numbered:
                 session.record(session.journal.of_evaluation(result))
         session.reseed("after evaluate", session.state.position.call)

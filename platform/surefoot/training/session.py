@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
-from surefoot.training.data import Source
+from surefoot.jobs.methods import Scaling, Sync
+from surefoot.jobs.spec import JobSpec
+from surefoot.training.data import Batch, Source
 from surefoot.training.journal import Journal
+from surefoot.training.pace import Pace
 from surefoot.training.reducers import ExactReducer, OverlappedReducer, Reducer
+from surefoot.training.replicas import PeriodicReplicas, Replicas
 from surefoot.training.seeding import derive, reseed
 from surefoot.training.state import State
 from surefoot.training.team import Call, Note, Team
@@ -27,6 +31,19 @@ class Setup:
     exact: bool = False
     threads: int | None = None
     rehearsal: bool = False  # shorten epochs and evaluations, and trace the state
+    scaling: Scaling | None = None
+    sync: Sync = field(default_factory=Sync)
+
+    @staticmethod
+    def settings_in(spec: JobSpec) -> dict[str, Any]:
+        return {
+            "params": dict(spec.params),
+            "seed": spec.seed,
+            "exact": spec.exact,
+            "threads": spec.resources.threads,
+            "scaling": spec.scaling,
+            "sync": spec.sync,
+        }
 
     def configure_torch(self) -> None:
         if self.threads is not None:
@@ -46,6 +63,11 @@ class Session:
         self.pulse = team.pulse
         self.state = State(setup.device)
         self.journal = Journal(self.state)
+        self.replicas = (
+            PeriodicReplicas(self.state, team, setup.sync, self.agree)
+            if setup.sync.periodic
+            else Replicas(self.state, team)
+        )
         self.loop: Generator[Any, None, None] | None = None  # the one whose body is running
         self.busy = False  # inside `loss_fn` or an evaluation function
         self.postponed: Exception | None = None
@@ -65,7 +87,7 @@ class Session:
             if len(self._reducers) == 3:
                 self._reducers.pop(next(iter(self._reducers))).close()
             kind = ExactReducer if self.setup.exact else OverlappedReducer
-            self._reducers[key] = kind(trainable, tracked.sparse, self.team)
+            self._reducers[key] = kind(trainable, tracked.sparse, self.replicas.gradient_team)
         return self._reducers[key]
 
     def drop_reducers(self) -> None:
@@ -103,7 +125,7 @@ class Session:
     def before_step(self, opening: Call | None) -> None:
         """A step boundary. `opening` describes the loop, before its first step."""
 
-    def after_step(self, samples: int) -> None:
+    def after_step(self, batch: Batch, pace: Pace) -> None:
         """The step's body has ended. May run as a generator closes, so it must not wait."""
 
     def end_loop(self, line: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from surefoot.checkpoints.codec import Encoder
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
+from surefoot.training.noise import Noise
 from surefoot.training.tracked import Tracked
 
 _OBJECT = "object/"
@@ -24,21 +25,30 @@ class Position:
     call: int = -1  # the numbered call in progress
     step: int = 0  # steps finished, in all loops
     epoch: int = 0
-    offset: int = 0  # steps finished in this epoch
+    offset: int = 0  # the script's batches read in this epoch
     loop_steps: int = 0
     loop_epochs: int = 0
+    progress: float = 0  # unscaled steps done in this loop
     data: str | None = None  # how the open loop cuts its dataset; None between loops
     carry: dict[tuple[int, int, int], Any] = field(default_factory=dict)  # by call, number, rows
     weight_scales: dict[int, float] = field(default_factory=dict)  # by `backward` call
     bad_steps: int = 0  # in a row, with a loss that is not finite
+    noise: Noise = field(default_factory=Noise)
+    factor: int = 1  # what `factor: auto` has chosen
+    unpaced: list[str] = field(default_factory=list)  # schedulers that have sat out a step
+    momenta: dict[str, Tensor] = field(default_factory=dict)  # of DiLoCo's outer optimiser
 
-    def finish_step(self, ends_epoch: bool) -> None:
+    def finish_step(self, batches: int, ends_epoch: bool) -> None:
         self.step += 1
         self.loop_steps += 1
-        self.offset += 1
+        self.offset += batches
         if ends_epoch:
             self.epoch, self.loop_epochs = self.epoch + 1, self.loop_epochs + 1
             self.offset, self.carry = 0, {}
+
+    def leave_loop(self) -> None:
+        self.offset = self.loop_steps = self.loop_epochs = self.progress = 0
+        self.data, self.carry, self.unpaced = None, {}, []
 
 
 @dataclass
@@ -58,7 +68,7 @@ class State:
         parts["values"] = encoder.encode(self.values, "run.state")
         names = {parameter: name for name, parameter in tracked.parameters.items()}
         rest = {
-            "position": vars(self.position),
+            "position": vars(self.position) | {"noise": asdict(self.position.noise)},
             "journal": self.journal,
             "versions": {
                 name: dict(getattr(thing.state_dict(), "_metadata", {}))
@@ -104,7 +114,8 @@ class State:
             parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
             _restore_gradient(parameter, gradients.get(name))
         self.set_values(snapshot.part("values", self.device))
-        self.position = Position(**snapshot.part("position", self.device))
+        position = snapshot.part("position", self.device)
+        self.position = Position(**position | {"noise": Noise(**position["noise"])})
         self.journal = snapshot.part("journal")
 
     def restore_only(self, snapshot: Snapshot, names: Collection[str]) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot.training.backward import Backward
 from surefoot.training.data import Batch
 from surefoot.training.errors import TrainingError
 from surefoot.training.outcomes import scalar
+from surefoot.training.pace import Pace
 from surefoot.training.session import Session
 from surefoot.training.team import Call, caller
 
@@ -24,16 +24,16 @@ class Step:
         metrics: The means of the other scalars that `loss_fn` has returned in this step.
     """
 
-    def __init__(self, session: Session, batch: Batch, length: int | None, dataset: str) -> None:
+    def __init__(self, session: Session, batch: Batch, pace: Pace) -> None:
         position = session.state.position
         self.index = position.step
         self.epoch = position.epoch
         self.ends_epoch = batch.ends_epoch
-        self.progress = position.loop_steps / length if length else None
+        self.progress = position.progress / pace.length if pace.length else None
         self.metrics: dict[str, float] = {}
         self._session = session
         self._batch = batch
-        self._dataset = dataset
+        self._pace = pace
         self._calls = 0
         self._losses: list[float] = []
 
@@ -54,15 +54,26 @@ class Step:
             raise TrainingError("No parameters are tracked. Call run.track(model=..., opt=...).")
         if scaler is not None and scaler not in state.tracked.objects.values():
             raise TrainingError("The GradScaler is not tracked. Call run.track(scaler=...).")
-        ordinal, reducer, seed = self._calls, session.reducer(), session.setup.seed
+        ordinal, reducer, pace = self._calls, session.reducer(), self._pace
         self._calls += 1
         call = Call(
-            f"step.backward for {reducer.layout.description}",
+            f"step.backward number {ordinal + 1} of step {self.index}, for "
+            f"{reducer.layout.description}",
             caller(),
-            (self._dataset, self._batch.checksum),
+            (type(pace.batching.dataset).__name__, self._batch.checksum),
         )
-        work = Backward(
-            state, session.team, reducer, self._batch, seed, ordinal, loss_fn, carry, scaler
+        read_noise = not ordinal and (self.index + 1) % pace.noise_every == 0
+        work = session.replicas.backward(
+            state,
+            session.team,
+            reducer,
+            self._batch,
+            session.setup.seed,
+            ordinal,
+            loss_fn,
+            carry,
+            scaler,
+            noise_steps=read_noise * pace.noise_every * self._batch.batches,
         )
         loss, scalars, weight = work.commit(session.agree(call, work.work))
         if weight:

@@ -3,10 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from surefoot.training.balance import Balance
 from surefoot.training.pulse import Pulse
 from surefoot.training.transport import Pending, Transport
 
@@ -18,6 +21,11 @@ class Call:
     what: str
     line: str = ""
     stream: tuple[str, int] = ("", 0)  # a streamed dataset's name, and this step's checksum
+    tentative: bool = False  # if the others are elsewhere, withdraw and leave them waiting
+
+
+class Withdrawn(Exception):
+    """A tentative call that not every worker has made."""
 
 
 def caller(depth: int = 2) -> str:
@@ -34,12 +42,6 @@ class Note:
     payload: Any = None  # anything that the codec takes
 
 
-def deal(micro_batches: int, workers: int) -> list[range]:
-    """Even runs of micro-batches. The leader has other chores, so its run is never the longer."""
-    cuts = [micro_batches * rank // workers for rank in range(workers + 1)]
-    return [range(start, stop) for start, stop in pairwise(cuts)]
-
-
 class Team:
     """A team of one. `ElasticTeam` is the same for many.
 
@@ -53,6 +55,9 @@ class Team:
         self.pulse = pulse
         self.rank = 0
         self.size = 1
+        self.balance = Balance(1, enabled=False)
+        self.together = False  # all members can open each other's memory
+        self.compress = False  # sums travel as bfloat16
 
     def agree(self, call: Call, work: Callable[[], Note] = Note) -> list[Note]:
         """`work` is run again after a failure. What its last whole run left behind is valid."""
@@ -72,8 +77,37 @@ class Team:
                 self.group.wait(transfer)
                 self.pulse.tick()
 
+    def gather(self, numbers: Sequence[int]) -> list[list[int]]:
+        """As many numbers from each worker. Whoever returns knows that all have called."""
+        everyone = torch.empty(self.size, len(numbers), dtype=torch.int64)
+        with self.pulse.doing("waiting"):
+            self.group.wait(self.group.all_gather(everyone.flatten(), torch.tensor(numbers)))
+        return everyone.tolist()
+
     def shares(self, micro_batches: int) -> list[range]:
-        return deal(micro_batches, self.size)
+        return self.balance.shares(micro_batches)
 
     def share(self, micro_batches: int) -> range:
         return self.shares(micro_batches)[self.rank]
+
+
+class Sums:
+    """All-reduces that are on their way."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._started: list[tuple[Pending, Tensor, Tensor]] = []
+
+    def __len__(self) -> int:
+        return len(self._started)
+
+    def start(self, flat: Tensor) -> None:
+        sent = flat.bfloat16() if self._team.compress else flat
+        self._started.append((self._team.group.all_reduce(sent), flat, sent))
+
+    def finish(self) -> None:
+        started, self._started = self._started, []
+        for pending, flat, sent in started:
+            self._team.wait([pending])
+            if sent is not flat:
+                flat.copy_(sent)

@@ -82,6 +82,13 @@ class Tracked:
     def parameters(self) -> dict[str, Tensor]:
         return self._of_modules | self.loose
 
+    @property
+    def optimized(self) -> set[str]:
+        """Parameters that an optimiser steps."""
+        groups = (group for it in self.optimizers.values() for group in it.param_groups)
+        stepped = {parameter for group in groups for parameter in group["params"]}
+        return {name for name, parameter in self.parameters.items() if parameter in stepped}
+
     @cached_property
     def sparse(self) -> set[str]:
         """Parameters whose gradients are known to be sparse, and so need no room in a bucket."""

@@ -43,6 +43,8 @@ class Pending:
 
 
 class Transport:
+    node = ""  # members that give the same name try to share memory
+
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._size = size

@@ -7,22 +7,29 @@ needs only the notes, which it gets on regrouping. If nobody has, all do the rou
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 
 from surefoot.checkpoints.codec import pack, unpack
 from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.jobs.spec import JobSpec
 from surefoot.supervision import messages as m
+from surefoot.training.balance import Balance
 from surefoot.training.errors import Interrupted, TrainingError
 from surefoot.training.evaluation import stream_differs
 from surefoot.training.pulse import Pulse
 from surefoot.training.seeding import derive
-from surefoot.training.team import Call, Note, Team
+from surefoot.training.team import Call, Note, Team, Withdrawn
 from surefoot.training.transport import Pending
-from surefoot.workers.network import Network, broadcast_bytes, gather_bytes
+from surefoot.workers.network import (
+    Network,
+    broadcast_bytes,
+    broadcast_state,
+    gather_bytes,
+    share_memory,
+)
 
 _STATELESS = -1
 
@@ -37,8 +44,11 @@ class _Roll:
 
 
 class ElasticTeam(Team):
-    def __init__(self, pulse: Pulse, network: Network, device: torch.device, founder: bool) -> None:
+    def __init__(
+        self, pulse: Pulse, network: Network, spec: JobSpec, device: torch.device, founder: bool
+    ) -> None:
         super().__init__(pulse)
+        self.compress = spec.compress is not None
         self.generation = 0
         self.rounds = 0 if founder else _STATELESS
         self.park_agreed = False
@@ -47,6 +57,9 @@ class ElasticTeam(Team):
         self._device = device
         self._members: tuple[str, ...] = ()
         self._working = False
+        self._torn = False  # an exception took this worker out of the middle of a round
+        self._balancing = spec.balance and not spec.sync.periodic
+        self._script_seconds = 0.0
         self._last: list[bytes] = []
         self._opening: tuple[Call, torch.Tensor, Pending] | None = None
         self._switching = threading.Lock()
@@ -69,6 +82,11 @@ class ElasticTeam(Team):
         self, give_up: Callable[[], bool], call: Call, work: Callable[[], Note] = Note
     ) -> list[Note] | None:
         """`give_up` is asked before each try, when nobody can have finished the round."""
+        if self._torn and call.tentative:
+            raise Withdrawn
+        if self._torn:  # the script has caught it, and goes on
+            self._torn = False
+            self._break(Interrupted("an exception ended a round early"))
         while True:
             try:
                 if self.outdated or not self._working:
@@ -83,9 +101,16 @@ class ElasticTeam(Team):
                 if self.size == 1:
                     return self._count([note], [])
                 self.confirm()
-                return self._finish(self._gather(_encode(note)))
+                note.facts["before"] = round(self.pulse.spent("script") - self._script_seconds, 6)
+                notes = self._finish(self._gather(_encode(note)))
+                if "computed" in note.facts:
+                    self.balance.observe([(n.facts["before"], *n.facts["computed"]) for n in notes])
+                return notes
             except Interrupted as cause:
                 self._break(cause)
+            except Exception as error:
+                self._torn = self.size > 1 and not isinstance(error, Withdrawn)
+                raise
 
     def admit(
         self, step: int, capture: Callable[[], Snapshot], save: Callable[[m.Save], None]
@@ -126,14 +151,19 @@ class ElasticTeam(Team):
             self._opening = call, everyone, self.group.all_gather(everyone, mine)
 
     def confirm(self) -> None:
-        if self._opening is None:
-            return
-        (call, everyone, pending), self._opening = self._opening, None
-        with self.pulse.doing("waiting"):
-            self.group.wait(pending)
-        if len(set(everyone.tolist())) > 1:
-            said = self._gather(json.dumps([call.what, call.line, call.stream]).encode())
-            raise TrainingError(_disagreement(self._members, [json.loads(text) for text in said]))
+        while self._opening is not None:
+            (call, everyone, pending), self._opening = self._opening, None
+            with self.pulse.doing("waiting"):
+                self.group.wait(pending)
+            if len(set(everyone.tolist())) == 1:
+                return
+            said = self._gather(json.dumps(vars(call)).encode())
+            calls = [Call(**json.loads(text)) for text in said]
+            if call.tentative:
+                raise Withdrawn
+            if not any(theirs.tentative for theirs in calls):
+                raise TrainingError(_disagreement(self._members, calls))
+            self._open(call)
 
     def _gather(self, data: bytes) -> list[bytes]:
         with self.pulse.doing("waiting"):
@@ -145,7 +175,7 @@ class ElasticTeam(Team):
     def _count(self, notes: list[Note], encoded: list[bytes]) -> list[Note]:
         self.rounds += 1
         self.pulse.rounds = self.rounds
-        self._last = encoded
+        self._last, self._script_seconds = encoded, self.pulse.spent("script")
         self.park_agreed |= any(note.facts["park"] for note in notes)
         return notes
 
@@ -179,12 +209,14 @@ class ElasticTeam(Team):
                 if self.size > 1:
                     self.group = network.new_group(name, self.rank, self.size)
                 self._members, self._working, self._opening = plan.members, True, None
+                self.balance, self.together = Balance(self.size, self._balancing), False
             link.send(m.Arrived(self.generation))
             rows = [(self.rounds, parked)]
             if self.size > 1:
                 link.wait(lambda: self.outdated or link.generation(m.Connect) == self.generation)
                 self.check()
                 network.connect(self.group, name, plan.members, nccl=True)
+                self.together = share_memory(self.group, self.size)
                 rows = [json.loads(row) for row in self._gather(json.dumps(rows[0]).encode())]
             rounds = [count for count, _ in rows]
             if max(rounds) == _STATELESS:
@@ -204,22 +236,10 @@ class ElasticTeam(Team):
         return unpack(notes) if self.rounds < ahead else None
 
     def _transfer(self, rounds: list[int], capture: Callable[[], Snapshot]) -> Snapshot | None:
-        source = rounds.index(max(rounds))
-
-        def pass_on(data: bytes | None) -> bytes:
-            with self.pulse.doing("communication"):
-                return broadcast_bytes(self.group, source, data)
-
-        if self.rank == source:
-            for _, data in chain(capture().files(), [("end", b"")]):
-                pass_on(data)
-            return None
-        files: Iterator[bytes] = iter(lambda: pass_on(None), b"")
-        if self.rounds != _STATELESS:
-            for _ in files:
-                pass
-            return None
-        snapshot = Snapshot.from_files(files)
+        source, keep = rounds.index(max(rounds)), self.rounds == _STATELESS
+        snapshot = capture() if self.rank == source else None
+        with self.pulse.doing("communication"):
+            snapshot = broadcast_state(self.group, source, snapshot, keep, self.pulse.tick)
         self.rounds = max(rounds)
         return snapshot
 
@@ -234,12 +254,13 @@ def _decode(data: bytes, device: torch.device) -> Note:
     return Note(json.loads(facts), unpack(payload, device) if payload else None)
 
 
-def _disagreement(members: tuple[str, ...], calls: list[list[object]]) -> str:
-    if len({what for what, _, _ in calls}) == 1:
-        return stream_differs(calls[0][2][0])  # type: ignore[index]
-    places: dict[object, str] = {}
-    for member, (what, line, _) in zip(members, calls, strict=True):
-        places.setdefault(what, f"{member} reached {what}" + (f" at {line}" if line else ""))
+def _disagreement(members: tuple[str, ...], calls: list[Call]) -> str:
+    if len({call.what for call in calls}) == 1:
+        return stream_differs(calls[0].stream[0])
+    places: dict[str, str] = {}
+    for member, call in zip(members, calls, strict=True):
+        where = f" at {call.line}" if call.line else ""
+        places.setdefault(call.what, f"{member} reached {call.what}{where}")
     return (
         f"Workers disagree about the next call: {', but '.join(places.values())}. Every worker "
         "must make the same calls on the same data; keep them out of `if run.is_leader`."

@@ -38,7 +38,7 @@ class Chores:
         self._publish_after = 0.0
         self._storage_failing = False
         self._saved_at = time.monotonic()
-        self._saved_step = -1
+        self.time_to_save = False  # as all members have heard since the last step boundary
         self.infinite_by_design: set[str] = set()
 
     def stamp(self) -> str:
@@ -61,14 +61,17 @@ class Chores:
             self._recent.extend(points)
 
     def tell(self, note: Note) -> Note:
-        """Add the newest listing of files to a round's note, unless all have heard it."""
-        published = self.outputs.published
+        """Add to a round's note a new listing of files, and that a checkpoint is due."""
+        published, every = self.outputs.published, self._launch.spec.checkpoint.every
+        if self.leading and every and time.monotonic() - self._saved_at >= every:
+            note.facts["save"] = not self.saver.busy
         if self.leading and published.stamp > self._announced:
             note.facts["outputs"] = published.stamp, ARTIFACTS.dump_python(published.artifacts)
         return note
 
     def hear(self, notes: list[Note]) -> None:
         for note in notes:
+            self.time_to_save |= note.facts.get("save", False)
             if "outputs" in note.facts:
                 self._announced, listing = note.facts["outputs"]
                 self.outputs.learn(m.Published(self._announced, ARTIFACTS.validate_python(listing)))
@@ -101,13 +104,14 @@ class Chores:
         while not self.publish():
             time.sleep(_RETRY_EVERY)
 
-    def at_boundary(self) -> None:
-        policy, position, now = self._launch.spec.checkpoint, self._state.position, time.monotonic()
-        by_steps = policy.every_steps and position.step % policy.every_steps == 0
-        by_time = policy.every and now - self._saved_at >= policy.every and not self.saver.busy
-        if (by_steps or by_time) and position.loop_steps and position.step != self._saved_step:
-            self.checkpoint(self.capture(), "periodic")
-        elif now >= self._publish_after:
+    def checkpoint_due(self) -> bool:
+        """Every member gets the same answer."""
+        every, position = self._launch.spec.checkpoint.every_steps, self._state.position
+        due = self.time_to_save or (every is not None and position.step % every == 0)
+        return due and position.loop_steps > 0
+
+    def publish_if_cheap(self) -> None:
+        if time.monotonic() >= self._publish_after:
             self.publish()
 
     def capture(self) -> Snapshot | None:
@@ -119,7 +123,7 @@ class Chores:
 
     def checkpoint(self, snapshot: Snapshot | None, reason: str, asked: int | None = None) -> None:
         step = self._state.position.step
-        self._saved_at, self._saved_step = time.monotonic(), step
+        self._saved_at = time.monotonic()
         if snapshot is None:
             self._link.send(m.NotSaved("the loss or the weights are not finite", asked))
         elif not self.publish():

@@ -1,5 +1,6 @@
 """Making groups of workers, and passing bytes within one."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -8,14 +9,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from surefoot.checkpoints.codec import as_bytes, as_tensor
+from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.supervision import messages as m
+from surefoot.training import sharing
 from surefoot.training.errors import Interrupted
 from surefoot.training.transport import Transport
 from surefoot.workers.link import Link
 
 _SLOT = 1024  # bytes: a note that fits takes one transfer, a longer one two
+_PACKED_BELOW = 64 << 10  # bytes: smaller tensors are not worth a transfer each
+_CHUNK = 16 << 20  # bytes: each one that arrives shows the supervisor progress
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,51 @@ def gather_bytes(group: Transport, size: int, data: bytes) -> list[bytes]:
         rests = gather(framed[_SLOT:], max(ends) - _SLOT)
         rows = [row + rest for row, rest in zip(rows, rests, strict=True)]
     return [row[8:end] for row, end in zip(rows, ends, strict=True)]
+
+
+def share_memory(group: Transport, size: int) -> bool:
+    """Whether every member can open every other's memory."""
+    region = sharing.Region(1) if sharing.available() else None
+    mine = json.dumps([group.node, region and region.address]).encode()
+    offers = [json.loads(offer) for offer in gather_bytes(group, size, mine)]
+    if not all(node == group.node and address for node, address in offers):
+        return False
+    opened = all(sharing.open_region(address) is not None for _, address in offers)
+    return all(gather_bytes(group, size, b"yes" * opened))
+
+
+def broadcast_state(
+    group: Transport, source: int, snapshot: Snapshot | None, keep: bool, tick: Callable[[], None]
+) -> Snapshot | None:
+    """From the source's own tensors straight into new ones, on members that `keep` it."""
+    header = None
+    if snapshot is not None:
+        kinds = [(str(t.dtype).removeprefix("torch."), t.shape) for t in snapshot.tensors]
+        header = json.dumps([snapshot.parts, kinds]).encode()
+    parts, kinds = json.loads(broadcast_bytes(group, source, header))
+    device = "cpu" if keep else "meta"
+    tensors = (
+        [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for dtype, shape in kinds]
+        if snapshot is None
+        else snapshot.tensors
+    )
+    flats = [t.reshape(-1).view(torch.uint8) for t in tensors if t.numel()]
+    small = [flat for flat in flats if len(flat) < _PACKED_BELOW]
+    packed = torch.cat(small) if small else torch.empty(0, dtype=torch.uint8)
+    for flat in (packed, *(flat for flat in flats if len(flat) >= _PACKED_BELOW)):
+        for chunk in flat.split(_CHUNK) if len(flat) else ():
+            group.wait(group.send_to_all(_in_memory(chunk), source))
+            tick()
+    if not keep:
+        return None
+    for flat, values in zip(small, packed.split([len(flat) for flat in small]), strict=True):
+        flat.copy_(values)
+    return Snapshot(parts, tensors)
+
+
+def _in_memory(chunk: Tensor) -> Tensor:
+    """A member that has the state already still takes part in passing it on."""
+    return torch.empty_like(chunk, device="cpu") if chunk.is_meta else chunk
 
 
 def broadcast_bytes(group: Transport, source: int, data: bytes | None) -> bytes:

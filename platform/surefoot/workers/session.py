@@ -12,18 +12,18 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.jobs.reports import Launch
 from surefoot.supervision import messages as m
 from surefoot.training import guards
-from surefoot.training.data import Source
+from surefoot.training.data import Batch, Source
 from surefoot.training.errors import TrainingError
+from surefoot.training.pace import Pace
 from surefoot.training.session import Session, Setup
 from surefoot.training.state import objects_in
 from surefoot.training.team import Call, Note
 from surefoot.workers.elastic import ElasticTeam
+from surefoot.workers.gauge import Gauge
 from surefoot.workers.leading import Chores
 from surefoot.workers.link import Link
 from surefoot.workers.origin import Origin
 from surefoot.workers.tracing import trace
-
-_THROUGHPUT_EVERY = 1.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class WorkerSession(Session):
         self._streaming = False
         self._boundary_rounds = 0
         self._generation_shown = 0
-        self._samples, self._counted_from = 0, time.monotonic()
+        self._gauge = Gauge(self.pulse)
         if origin is not None:
             self._found(origin)
 
@@ -170,21 +170,26 @@ class WorkerSession(Session):
         team, position = self.team, self.state.position
         if opening is not None:
             self.agree(opening)
-            self._samples, self._counted_from = 0, time.monotonic()
         elif team.size > 1 and guards.replica_check_due(position.step):
-            self._compare(Call("the next step"), guards.fingerprints(self.state.tracked))
+            self._compare(Call("the next step"), guards.fingerprints(self.replicas.centre()))
         elif team.rounds == self._boundary_rounds:  # a request to park travels in a round
             self.agree(Call("the next step"))
         self._lead_if_first()
+        if self.chores.checkpoint_due():
+            with self.replicas.at_centre():
+                self._lead_if_first()
+                if self.chores.leading:
+                    self.chores.checkpoint(self.chores.capture(), "periodic")
         if self.chores.leading:
-            self.chores.at_boundary()
+            self.chores.publish_if_cheap()
             if self._streaming:
                 self.pulse.cursor = m.Cursor(position.call, position.epoch, position.offset)
         if team.park_agreed or position.step in self._launch.breakpoints:
-            self.agree(Call("a change of workers"), self._publish)
-            self._admit()
+            with self.replicas.at_centre():
+                self.agree(Call("a change of workers"), self._publish)
+                self._admit()
             self._lead_if_first()
-        self._boundary_rounds = team.rounds
+        self._boundary_rounds, self.chores.time_to_save = team.rounds, False
 
     def _publish(self) -> Note:
         if self.chores.leading:
@@ -193,26 +198,26 @@ class WorkerSession(Session):
 
     def _compare(self, call: Call, replica: list[int]) -> None:
         notes = self.agree(call, lambda: Note({"replica": replica}))
-        guards.compare_replicas(self.state.tracked, notes, self.state.position.step)
+        names = (name for name, _ in self.replicas.centre())
+        guards.compare_replicas(names, notes, self.state.position.step)
 
-    def after_step(self, samples: int) -> None:
-        now, step = time.monotonic(), self.state.position.step
-        self._samples += samples
-        self.has_trained = True
-        if now - self._counted_from >= _THROUGHPUT_EVERY:
-            if self.chores.leading:
-                rate = self._samples / (now - self._counted_from)
-                self.chores.log({"sys/samples_per_second": rate}, step - 1)
-            self._samples, self._counted_from = 0, now
+    def after_step(self, batch: Batch, pace: Pace) -> None:
+        step, self.has_trained = self.state.position.step, True
         if self._generation_shown != self.team.generation:  # the supervisor times recoveries
             self._generation_shown = self.team.generation
             self._link.send(m.Stepped(self.team.generation, step))
+            self._gauge = Gauge(self.pulse)
+        elif self._gauge.count(sum(batch.sizes)):
+            if self.chores.leading:
+                series = self._gauge.read(self.team.size, pace, self.state.position.noise)
+                self.chores.log(series, step - 1)
+            self._gauge = Gauge(self.pulse, warm=True)
         if self.setup.rehearsal and self.team.rank == 0:
             self._link.send(m.Trace(step, trace(self.state)))
 
     def end_loop(self, line: str) -> None:
         first = self.team.rank == 0
-        replica = guards.fingerprints(self.state.tracked)
+        replica = guards.fingerprints(self.replicas.centre())
         self._ending = _Ending(line, replica, self.chores.capture() if first else None, first)
 
     def after_loop(self) -> None:

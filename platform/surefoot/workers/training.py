@@ -33,15 +33,10 @@ def train(worker: "Worker") -> None:
         device=torch.device("cuda", 0) if cuda else torch.device("cpu"),
         output_dir=worker.folder / "output",
         cache_dir=Path(launch.cache_dir).expanduser(),
-        params=dict(spec.params),
-        seed=spec.seed,
-        exact=spec.exact,
-        threads=spec.resources.threads,
         rehearsal=host.rehearsal,
+        **Setup.settings_in(spec),
     )
     setup.configure_torch()
-    if cuda:
-        worker.vitals.more_usage = partial(_gpu_usage, setup.device)
     nccl_device = setup.device if cuda and host.nccl else None
     network = Network(link, host.new_group, host.address, nccl_device, spec.heartbeat_timeout)
     link.handlers[m.Probe] = lambda order: threading.Thread(
@@ -50,7 +45,8 @@ def train(worker: "Worker") -> None:
 
     link.wait(lambda: link.latest(m.Begin))
     founder = link.latest(m.Begin).founder
-    team = ElasticTeam(worker.pulse, network, setup.device, founder)
+    team = ElasticTeam(worker.pulse, network, spec, setup.device, founder)
+    worker.vitals.more_usage = partial(_usage, team, setup.device)
     session = WorkerSession(launch, setup, team, link, _origin(worker) if founder else None)
     worker.before_exit.append(partial(session.chores.saver.finish, spec.step_timeout))
     try:
@@ -79,8 +75,12 @@ def _origin(worker: "Worker") -> Origin:
     return origin
 
 
-def _gpu_usage(device: torch.device) -> dict[str, float]:
-    return {
-        "gpu_memory_bytes": torch.cuda.memory_reserved(device),
-        "gpu_percent": torch.cuda.utilization(device),
-    }
+def _usage(team: ElasticTeam, device: torch.device) -> dict[str, float]:
+    usage: dict[str, float] = {}
+    if team.pulse.micro_batches:
+        usage["speed"] = team.balance.speed(team.rank)
+        usage["micro_batches"] = len(team.share(team.pulse.micro_batches))
+    if device.type == "cuda":
+        usage["gpu_memory_bytes"] = torch.cuda.memory_reserved(device)
+        usage["gpu_percent"] = torch.cuda.utilization(device)
+    return usage

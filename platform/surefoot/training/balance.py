@@ -1,0 +1,85 @@
+"""Who computes which micro-batches. Every worker hears the same timings, and so deals the same."""
+
+import heapq
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from statistics import median
+
+# A worker's seconds in its own script before a `backward`, and for each micro-batch.
+Cost = tuple[float, float]
+# The same two as measured, with the second in total, and the number of micro-batches.
+Timing = Sequence[float]
+
+_WINDOW = 8  # calls between two looks at the deal
+_WORTH_CHANGING = 0.9  # of the step's time: a change makes loader processes start over
+_FORGIVE = 0.9  # an idle worker cannot be timed, so its cost shrinks until it is tried again
+
+
+@lru_cache(maxsize=16)
+def deal(micro_batches: int, workers: int, costs: tuple[Cost, ...] = ()) -> list[range]:
+    """A run of micro-batches for each worker, such that the last of them finishes soonest.
+
+    Without costs the runs are even. The leader has other chores, so its run is never the longer.
+    """
+    cuts = [micro_batches * rank // workers for rank in range(workers + 1)]
+    if costs:
+        counts = [0] * workers
+        ends = [(before + each, rank) for rank, (before, each) in enumerate(costs)]
+        heapq.heapify(ends)
+        for _ in range(micro_batches):
+            end, rank = ends[0]
+            counts[rank] += 1
+            heapq.heapreplace(ends, (end + costs[rank][1], rank))
+        cuts = [0, *accumulate(counts)]
+    return [range(start, stop) for start, stop in pairwise(cuts)]
+
+
+class Balance:
+    """Serves one generation."""
+
+    def __init__(self, workers: int, enabled: bool) -> None:
+        self.costs: tuple[Cost, ...] = ()  # as last measured
+        self._workers = workers
+        self._enabled = enabled
+        self._dealt_by: tuple[Cost, ...] = ()
+        self._timings = deque[list[Timing]]()
+
+    def shares(self, micro_batches: int) -> list[range]:
+        return deal(micro_batches, self._workers, self._dealt_by)
+
+    def speed(self, rank: int) -> float:
+        """From 0 to 1, against the fastest worker."""
+        return min(each for _, each in self.costs) / self.costs[rank][1] if self.costs else 1.0
+
+    def observe(self, timings: list[Timing]) -> None:
+        self._timings.append(timings)
+        if len(self._timings) < _WINDOW:
+            return
+        micro_batches = max(int(sum(timing[2] for timing in call)) for call in self._timings)
+        self.costs = self._measure()
+        self._timings.clear()
+        if not self._enabled:
+            return
+
+        def seconds(dealt_by: tuple[Cost, ...]) -> float:
+            shares = deal(micro_batches, self._workers, dealt_by)
+            return max(a + b * len(s) for (a, b), s in zip(self.costs, shares, strict=True))
+
+        best = seconds(self.costs)
+        if best >= _WORTH_CHANGING * seconds(()):
+            self._dealt_by = ()
+        elif best < _WORTH_CHANGING * seconds(self._dealt_by):
+            self._dealt_by = self.costs
+
+    def _measure(self) -> tuple[Cost, ...]:
+        """Medians, so that one checkpoint or one long sample moves nothing."""
+        columns = list(zip(*self._timings, strict=True))
+        timed = [[max(spent / n, 1e-9) for _, spent, n in column if n] for column in columns]
+        fastest = min(median(times) for times in timed if times)
+        costs = []
+        for rank, (column, times) in enumerate(zip(columns, timed, strict=True)):
+            untried = max(fastest, self.costs[rank][1] * _FORGIVE) if self.costs else fastest
+            costs.append((median(t[0] for t in column), median(times) if times else untried))
+        return tuple(costs)
