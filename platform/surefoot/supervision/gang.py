@@ -12,7 +12,7 @@ from fsspec.utils import get_protocol
 from surefoot.jobs.reports import Launch
 from surefoot.supervision import messages as m
 from surefoot.supervision import ranks
-from surefoot.supervision.actions import Cause, Outcome
+from surefoot.supervision.actions import OWN_DOING, Cause, Outcome
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
 from surefoot.supervision.roster import Status, Worker
 
@@ -80,7 +80,7 @@ class Gang(Machine):
                 if message.problem:
                     generation.collect_at = now + _STORAGE_RETRY
             case m.Failed(blame="node"):
-                self._lose(now, worker, "crashed", f"{message.summary}\n{message.traceback}")
+                self._lose(now, worker, "faulty", f"{message.summary}\n{message.traceback}")
             case m.Failed() if self.setbacks.has_stepped and worker not in self.members:
                 self._lose(now, worker, "refused", f"it could not join. {message.summary}")
             case m.Failed():
@@ -89,7 +89,7 @@ class Gang(Machine):
     def _lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None:
         self.roster.lose(now, worker, cause, why)
         generation, member = self.generation, worker in self.members
-        at_fault = cause in ("crashed", "memory", "stuck") and not generation.lost
+        at_fault = cause in (*OWN_DOING, "faulty") and not generation.lost
         if at_fault and (member or not self.members):
             summary, _, details = why.partition("\n")
             if outcome := self._count_crash(now, f"Worker {worker.id}: {summary}", details):
@@ -107,12 +107,14 @@ class Gang(Machine):
 
     def _advance(self, now: float) -> None:
         roster, stop = self.roster, self.roster.orders.stop
-        self._cancelled_at = None if stop != "cancel" else self._cancelled_at or now
+        if stop != "cancel" or self._cancelled_at is None:
+            self._cancelled_at = now if stop == "cancel" else None
         if self._cancelled_at is not None and now - self._cancelled_at >= _CANCEL_PATIENCE:
             self.end(now, Outcome("stopped", "Stopped, perhaps without the script's last files."))
             return
+        self.deadlines.listen(now, [member for member in self.members if member.present])
         for worker in roster.present():
-            if why := self.deadlines.silent(now, worker, None):
+            if why := self.deadlines.silent(now, worker):
                 self._lose(now, worker, "silent", why)
         match self.generation.phase:
             case "mustering":
@@ -139,18 +141,19 @@ class Gang(Machine):
         generation, ready = self.generation, self.roster.having(Status.READY)
         if generation.outcome or self.roster.orders.stop:
             self.end(now, generation.outcome or Outcome("stopped", "Stopped."))
-        elif len(ready) < self._needed:
+        elif len(ready) < self.spec.workers.min:
             generation.since = now
+            # A script's batch depends on its world size, so it never runs below `min`. Once none
+            # of the workers counts as training, the scheduler queues the job and frees their room.
+            if self.roster.wanted < self.spec.workers.min:
+                for worker in ready:
+                    worker.admitted = False
         elif len(ready) >= self.roster.wanted or now - generation.since >= _STRAGGLER_PATIENCE:
             self.generation = _Generation(generation.number + 1, "mustering", now, generation.grown)
             self.members = [worker for node in ranks.by_node(ready) for worker in node]
             for member in self.members:
                 member.status = Status.MEMBER
                 self.roster.send(member, m.Muster(self.generation.number))
-
-    @property
-    def _needed(self) -> int:
-        return min(self.spec.workers.min, self.roster.wanted or self.spec.workers.min)
 
     def _await_muster(self, now: float) -> None:
         generation = self.generation
@@ -310,7 +313,8 @@ class Gang(Machine):
         match generation.phase:
             case "gathering":
                 verb = "Restarting" if self.setbacks.has_stepped else "Starting"
-                return f"{verb}: {ready} of {max(self._needed, self.roster.wanted)} workers ready."
+                wanted = max(self.spec.workers.min, self.roster.wanted)
+                return f"{verb}: {ready} of {wanted} workers ready."
             case "mustering":
                 return "Getting the script's files ready."
             case "halting":

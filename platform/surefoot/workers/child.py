@@ -1,5 +1,6 @@
 """One run of a torchrun script, as a child process of its worker."""
 
+import ctypes
 import os
 import re
 import select
@@ -17,6 +18,7 @@ from surefoot.supervision import messages as m
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # added by torch.distributed
+_PR_SET_CHILD_SUBREAPER = 36
 _TAIL_BYTES, _TAIL_LINES = 1 << 17, 30
 _RECENT = 20.0  # seconds; an older traceback is one that the script logged and went on from
 
@@ -26,6 +28,8 @@ class Child:
 
     def __init__(self, generation: int, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         self.generation = generation
+        if sys.platform == "linux":  # daemons that the script leaves become this process's children
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._pipe, write_end = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-u", *arguments],
@@ -41,7 +45,6 @@ class Child:
         self._halted: tuple[float, bytes] | None = None  # when, and what it had printed by then
         self._deadline = float("inf")
         self._killed = False
-        self._descendants: list[psutil.Process] = []
 
     def usage(self) -> dict[str, float]:
         return {
@@ -54,8 +57,6 @@ class Child:
         self._deadline = min(self._deadline, time.monotonic() + grace)
         if self._halted is None and self._process.poll() is None:
             self._halted = time.time(), self._tail
-            with suppress(psutil.Error):
-                self._descendants = self._vitals.children(recursive=True)
             self._process.terminate()
 
     def poll(self, timeout: float, mask: Callable[[str], str]) -> m.Exited | None:
@@ -67,7 +68,7 @@ class Child:
                 self._process.kill()
             return None
         ended = time.time()
-        self._kill_leftovers()
+        _kill_leftovers()
         while self._relay(0) and time.time() - ended < 1:
             pass
         os.close(self._pipe)
@@ -89,17 +90,6 @@ class Child:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         return True
 
-    def _kill_leftovers(self) -> None:
-        """They would hold on to devices and ports that the next run needs."""
-        leftovers = self._descendants
-        for process in psutil.process_iter():
-            with suppress(OSError):
-                if os.getpgid(process.pid) == os.getpid() != process.pid:
-                    leftovers.append(process)
-        for process in leftovers:
-            with suppress(psutil.Error):
-                process.kill()
-
     def _account(self, ended: float, mask: Callable[[str], str]) -> m.Exited:
         status, raised = self._process.returncode, self._traceback_at
         ended, tail = self._halted or (ended, self._tail)
@@ -118,6 +108,15 @@ class Child:
         return m.Exited(
             self.generation, status, halted, self._killed, raised or ended, error[:1000], output
         )
+
+
+def _kill_leftovers() -> None:
+    """They would hold on to devices and ports that the next run needs."""
+    leftovers = psutil.Process().children(recursive=True)
+    for process in leftovers:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(leftovers, timeout=2)
 
 
 def last_traceback(text: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import psutil
 
+from surefoot.jobs.spec import CheckpointPolicy
 from surefoot.supervision import messages as m
 from surefoot.workers.child import Child
 from surefoot.workers.lasting import LastingFolder
@@ -99,8 +100,10 @@ class _Rank:
         self.child = Child(order.generation, [spec.script, *arguments], env)
         worker.vitals.more_usage, worker.joining = self.child.usage, False
         self._ended = threading.Event()
-        if env["RANK"] == "0" and spec.checkpoint.every:
-            timer = (self._ended, spec.checkpoint.every)
+        # The script's steps cannot be seen from here, so `every_steps` gets the usual timer.
+        every = spec.checkpoint.every or (spec.checkpoint.every_steps and CheckpointPolicy().every)
+        if env["RANK"] == "0" and every:
+            timer = (self._ended, every)
             threading.Thread(target=self._keep_publishing, args=timer, daemon=True).start()
 
     def _keep_publishing(self, ended: threading.Event, every: float) -> None:
