@@ -4,6 +4,16 @@ import secrets
 import site
 from pathlib import Path
 
+# What a private Ray can do without, to leave the CPUs to training.
+LEAN = {
+    # An idle process for each CPU, none of which a worker could use.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Figures for Ray's own dashboard, which is off.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
 
 def loopback_env(scratch: Path) -> dict[str, str]:
     """The environment for every process of one private cluster, to be set before `import ray`.

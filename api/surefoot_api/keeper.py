@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -29,10 +30,18 @@ class Keeper:
     def __init__(self, settings: ServerSettings, stop_timeout: float) -> None:
         self._settings, self._stop_timeout = settings, stop_timeout
         self._requests = 0
+        self._line: socket.socket | None = None
 
-    def ask_to_stop(self) -> None:
-        """Safe in a signal handler."""
-        self._requests += 1
+    def wake_controller(self) -> None:
+        """Tell it that the store has news. Never blocks, and is safe on any thread."""
+        if line := self._line:
+            with suppress(OSError):
+                line.send(b"!", socket.MSG_DONTWAIT)
+
+    def ask_to_stop(self, *, insist: bool = True) -> None:
+        """Safe in a signal handler. To `insist` on an earlier request forces the stop."""
+        if insist or not self._requests:
+            self._requests += 1
 
     def run(self, needed: Callable[[], bool]) -> None:
         """Returns when asked to stop, or when `needed` turns false, with nothing left running."""
@@ -61,15 +70,18 @@ class Keeper:
             try:
                 with suppress(ConnectionError):
                     line.sendall(f"{json.dumps(self._handed_over())}\n".encode())
+                self._line = line
                 self._attend(process, line, needed)
             finally:
+                self._line = None
                 _end_session(process.pid)
         return process.wait()
 
     def _attend(
         self, process: subprocess.Popen[bytes], line: socket.socket, needed: Callable[[], bool]
     ) -> None:
-        line.settimeout(POLL)
+        readable = select.poll()
+        readable.register(line, select.POLLIN)
         silence, deadline = 0.0, None
         while process.poll() is None:
             if deadline is None and (self._requests or not needed()):
@@ -83,14 +95,12 @@ class Keeper:
             if silence > LONGEST_SILENCE:
                 log.error("The controller has shown no sign of life for %.0f s", silence)
                 return
-            try:
-                if line.recv(1024):
-                    silence = 0
-                    continue
-            except (TimeoutError, ConnectionError):
-                pass
-            else:
-                with suppress(subprocess.TimeoutExpired):
+            if readable.poll(1000 * POLL):
+                with suppress(ConnectionError):
+                    if line.recv(1024):
+                        silence = 0
+                        continue
+                with suppress(subprocess.TimeoutExpired):  # it has closed the line, and is ending
                     process.wait(POLL)
             silence += POLL
 

@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -11,12 +12,14 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 from sqlalchemy.exc import DBAPIError
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.home import TOKEN_FILE, URL_FILE, write_url
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot_api.app import create_app
 from surefoot_api.keeper import Keeper, Refused
+from surefoot_dashboard.link import sign_in_link
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +57,13 @@ def serve(settings: ServerSettings) -> None:
         keeper = Keeper(settings, tuning.stop_timeout)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: keeper.ask_to_stop())
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            # A closing terminal may send it twice.
+            signal.signal(signal.SIGHUP, lambda *_: keeper.ask_to_stop(insist=False))
         # The API outlasts the controller, so that clients see their jobs stop.
-        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=3)
+        config = uvicorn.Config(
+            _waking(app, keeper), log_config=None, access_log=False, timeout_graceful_shutdown=3
+        )
         api = uvicorn.Server(config)
         thread = threading.Thread(target=api.run, args=[[listener]], name="api")
         url = _url(settings.host, listener)
@@ -63,6 +71,9 @@ def serve(settings: ServerSettings) -> None:
         try:
             write_url(settings.home, url)
             log.info("Listening on %s. The token is in %s", url, settings.home / TOKEN_FILE)
+            # The link holds the admin token, which does not belong in a deployment's logs.
+            deployed = settings.token and not sys.stderr.isatty()
+            log.info("Dashboard: %s", url if deployed else sign_in_link(url, settings.home_token()))
             keeper.run(needed=thread.is_alive)
             if not thread.is_alive():
                 raise CannotStart("The API ended; the log above says why.")
@@ -74,6 +85,17 @@ def serve(settings: ServerSettings) -> None:
             api.should_exit = True
             thread.join()
     log.info("Stopped")
+
+
+def _waking(app: ASGIApp, keeper: Keeper) -> ASGIApp:
+    """Spares a user's request the wait for the controller's next turn."""
+
+    async def serve_and_wake(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope, receive, send)
+        if scope.get("method") in ("POST", "PATCH"):
+            keeper.wake_controller()
+
+    return serve_and_wake
 
 
 def _check(settings: ServerSettings) -> ControllerSettings:

@@ -1,7 +1,8 @@
 """The controller's process, which `surefoot server` starts and restarts.
 
-Standard input is a socket to the server. The settings arrive on it as one line of JSON, a byte
-goes back each second as a sign of life, and the controller ends at once when it closes.
+Standard input is a socket to the server. The settings arrive on it as one line of JSON, and then a
+byte whenever a user has asked for something. A byte goes back each second as a sign of life, and
+the controller ends at once when the socket closes.
 """
 
 import json
@@ -18,7 +19,7 @@ from filelock import FileLock
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot_actors.controller.watch import Watch
-from surefoot_actors.loopback import loopback_env
+from surefoot_actors.loopback import LEAN, loopback_env
 
 SESSIONS_KEPT = 2  # of Ray's earlier ones, for their logs
 
@@ -29,7 +30,7 @@ def main() -> int:
     line = socket.socket(fileno=os.dup(0))
     with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)  # Ray's processes must not hold the line open
-    settings = ServerSettings(**json.loads(line.makefile().readline()))
+    settings = ServerSettings(**json.loads(line.makefile("rb").readline()))
     # Workers on embedded Ray inherit this environment, and need no admin token or database URL.
     for name in ServerSettings.model_fields:
         os.environ.pop(f"SUREFOOT_{name.upper()}", None)
@@ -38,12 +39,12 @@ def main() -> int:
     with FileLock(settings.home / "controller.lock"), _scratch(settings.home / "ray") as folder:
         scratch, real_home = Path(folder), str(Path.home())
         watch.clean_up = lambda: shutil.rmtree(scratch, ignore_errors=True)
+        # Ray prints an alarm there for every worker that ends, however well.
+        with (settings.home / "ray" / "notices.log").open("w") as notices:
+            os.dup2(notices.fileno(), 1)
         if settings.ray_address is None:
             os.environ.pop("RAY_ADDRESS", None)
-            os.environ.update(loopback_env(scratch))
-            # Ray would start an idle process for each CPU, and no worker could use one.
-            os.environ.setdefault("RAY_enable_worker_prestart", "0")
-            os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
+            os.environ.update(LEAN | dict(os.environ) | loopback_env(scratch))
         os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
 
         from surefoot_actors.controller.service import run  # which imports Ray

@@ -117,7 +117,9 @@ class Ledger:
         for job_id, allocation in allocations.items():
             job = self.jobs.get(job_id)
             if job and job.row.state == State.QUEUED and not allocation.nodes:
-                reason = sentences(job.notes.requeue, allocation.reason)
+                # Why it was put back is old news once its owner has paused and resumed it.
+                put_back = job.notes.requeue if job.notes.since > job.row.queued_at else None
+                reason = sentences(put_back, allocation.reason)
                 if reason != job.row.reason:
                     reasons[job_id] = reason
         if reasons:

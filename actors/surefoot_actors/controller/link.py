@@ -1,7 +1,10 @@
 """The controller's end of the line to one supervisor. Nothing here waits for an answer."""
 
+import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -34,8 +37,8 @@ class Lost:
 class Supervisors:
     """Finds supervisors by name: the installation, the job and the attempt."""
 
-    def __init__(self, installation: str) -> None:
-        self._prefix = f"supervisor-{installation}-"
+    def __init__(self, installation: str, answered: Callable[[], None]) -> None:
+        self._prefix, self._answered = f"supervisor-{installation}-", answered
 
     def start(self, launch: Launch, head: str) -> "Link":
         # On the head, since other nodes come and go.
@@ -45,13 +48,14 @@ class Supervisors:
             lifetime="detached",
             scheduling_strategy=NodeAffinitySchedulingStrategy(head, soft=False),
         ).remote(launch)
-        return Link(actor, launch.attempt, silence=-_TIME_TO_START)
+        return Link(actor, launch.attempt, self._answered, silence=-_TIME_TO_START)
 
     def find(self, job_id: str, attempt: int) -> "Link | None":
         try:
-            return Link(ray.get_actor(self._name(job_id, attempt), NAMESPACE), attempt)
+            actor = ray.get_actor(self._name(job_id, attempt), NAMESPACE)
         except ValueError:
             return None
+        return Link(actor, attempt, self._answered)
 
     def living(self) -> list[tuple[str, int]]:
         names = [name for name in ray.util.list_named_actors() if name.startswith(self._prefix)]
@@ -63,54 +67,60 @@ class Supervisors:
 
 
 class Link:
-    def __init__(self, actor: Any, attempt: int, silence: float = 0) -> None:
+    """`answered` is called, on a thread of Ray's, when `poll` has something."""
+
+    def __init__(
+        self, actor: Any, attempt: int, answered: Callable[[], None], silence: float = 0
+    ) -> None:
         self.attempt = attempt
         self.has_run = False
-        self._actor = actor
-        self._call: Any = None
+        self._actor, self._answered = actor, answered
+        self._call: Future[Report] | None = None
+        self._owed = False  # it has been asked, and has not answered since
         self._orders: Orders | None = None
         self._more = False
         self._asked_at = self._polled_at = time.monotonic()
         self._silence = silence
         self._lost: tuple[Lost, float] | None = None  # and from when that is certain
 
-    def send(self, orders: Orders, interval: float) -> None:
-        """Sync, if the last call is answered and there is news or `interval` has passed."""
+    def send(self, orders: Orders, interval: float) -> float:
+        """Sync, if the last call is answered and there is news or `interval` has passed.
+
+        Returns how soon the next call is due.
+        """
         now, last = time.monotonic(), self._orders
-        news = last is None or (last.nodes, last.stop, last.draining) != (
-            orders.nodes,
-            orders.stop,
-            orders.draining,
-        )
-        due = news or self._more or now - self._asked_at >= interval
-        if due and self._call is None and self._lost is None:
-            self._call, self._orders, self._asked_at = self._actor.sync.remote(orders), orders, now
+        if self._call is not None or self._lost is not None:
+            return math.inf
+        news = last is None or replace(orders, acked=last.acked) != last
+        if not news and not self._more and now < self._asked_at + interval:
+            return self._asked_at + interval - now
+        call = self._actor.sync.remote(orders).future()
+        call.add_done_callback(lambda _: self._answered())
+        self._call, self._orders, self._asked_at = call, orders, now
+        self._owed, self._more = True, False
+        return math.inf
 
     def poll(self, patience: float) -> Answer | Lost | None:
         now = time.monotonic()
-        # Time in which the controller itself was held up is not the supervisor's silence.
-        self._silence += min(now - self._polled_at, 1)
+        # Time in which the controller was held up, or asked nothing, is not the supervisor's.
+        self._silence += min(now - self._polled_at, 1) * self._owed
         self._polled_at = now
-        if self._lost is None and self._call and ray.wait([self._call], timeout=0)[0]:
+        if self._lost is None and self._call and self._call.done():
             call, self._call = self._call, None
             try:
-                report: Report = ray.get(call, timeout=10)
+                report = call.result()
             except ActorUnavailableError:
                 pass  # Ray cannot say yet whether it is dead
             except RayError as error:
                 self._give_up(f"Its supervisor was lost.\n{error}", wait=0)
             else:
                 assert self._orders is not None
-                self._silence, self._more = 0, report.more
+                self._silence, self._owed, self._more = 0, False, report.more
                 self.has_run |= report.phase == "running"
                 return Answer(self._orders, report)
         if self._lost is None and self._silence > patience:
             self._give_up(f"Its supervisor did not answer for {patience:g} s", wait=_TIME_TO_DIE)
         return self._lost[0] if self._lost and now >= self._lost[1] else None
-
-    @property
-    def backlog(self) -> bool:
-        return self._more and self._lost is None
 
     def kill(self) -> None:
         """Its workers die with it."""

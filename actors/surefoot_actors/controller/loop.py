@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from surefoot.jobs.reports import Orders
@@ -21,9 +22,11 @@ from surefoot_actors.controller.verdicts import Halt, Verdict
 
 log = logging.getLogger(__name__)
 
-TURN = 0.1  # how soon a user's request is noticed
-BUSY_INTERVAL = 0.25  # between looks at Ray, and between calls to a supervisor
-IDLE_INTERVAL = 2.0
+# A request to this server, or a supervisor's answer, begins a turn at once. For the rest the loop
+# polls: briskly while a change is under way, and otherwise seldom, to leave the CPUs to training.
+BRISK, BRISK_FOR = 0.1, 5.0
+TURN = 0.5  # also between calls to a supervisor
+LOOK = 1.0  # between looks at Ray
 SYNCS_PER_SECOND = 100  # of all supervisors together; each is a transaction
 SWEEP_INTERVAL = 10.0
 CANCEL_PATIENCE = 10.0  # with a silent supervisor whose job is not wanted any more
@@ -32,10 +35,12 @@ CANCEL_PATIENCE = 10.0  # with a silent supervisor whose job is not wanted any m
 class Controller:
     """Holds nothing that the store and Ray cannot give back, so it may die at any line."""
 
-    def __init__(self, ledger: Ledger, lease: Lease, settings: ControllerSettings) -> None:
+    def __init__(
+        self, ledger: Ledger, lease: Lease, settings: ControllerSettings, wake: Callable[[], None]
+    ) -> None:
         self.closing = False  # start nothing more, and stop what runs
         self._ledger, self._lease, self._settings = ledger, lease, settings
-        self._supervisors = Supervisors(lease.installation)
+        self._supervisors = Supervisors(lease.installation, wake)
         self._links: dict[str, Link] = {}
         self._history: defaultdict[str, History] = defaultdict(History)
         self._strangers, self._demand = picture.Strangers(), Demand()
@@ -43,13 +48,14 @@ class Controller:
         self._head: RayNode | None = None
         self._allocations: dict[str, Allocation] = {}
         self._due: defaultdict[str, float] = defaultdict(float)
+        self._brisk_until = 0.0
 
     @property
     def running(self) -> bool:
         return bool(self._active())
 
     def turn(self) -> float:
-        """Returns how long to wait before the next."""
+        """Returns how long to wait before the next, unless woken."""
         if self._lease.age > self._lease.seconds / 3:
             with self._lease.write():  # nothing is done to Ray on a lease that may have lapsed
                 pass
@@ -57,17 +63,21 @@ class Controller:
         changed |= self._match_links()
         for job_id in list(self._links):
             changed |= self._hear(job_id)
-        if self._every("sweep", SWEEP_INTERVAL):
-            self._remove_orphans()
-        busy = bool(self._ledger.jobs)
-        if self._every("look", BUSY_INTERVAL if busy else IDLE_INTERVAL, or_now=changed):
-            self._nodes = cluster.look()
-            self._head = next((node for node in self._nodes if node.head), None)
-            self._allocate()
-            if self._every("publish", 1, or_now=changed):
-                self._publish()
-        self._give_orders()
-        return TURN / 10 if any(link.backlog for link in self._links.values()) else TURN
+        if changed:
+            self._brisk_until = time.monotonic() + BRISK_FOR
+        brisk = time.monotonic() < self._brisk_until
+        try:
+            if self._every("sweep", SWEEP_INTERVAL):
+                self._remove_orphans()
+            if self._every("look", 2 * BRISK if brisk else LOOK, or_now=changed):
+                self._nodes = cluster.look()
+                self._head = next((node for node in self._nodes if node.head), None)
+                self._allocate()
+                if self._every("publish", LOOK, or_now=changed):
+                    self._publish()
+        finally:  # running jobs are heard, and can be stopped, even while none can be scheduled
+            pause = self._give_orders(BRISK if brisk else TURN)
+        return pause
 
     def _active(self) -> list[OpenJob]:
         return [job for job in self._ledger.jobs.values() if job.row.state in ACTIVE]
@@ -190,16 +200,19 @@ class Controller:
             elif sum(allocation.nodes.values()) > sum(job.notes.nodes.values()):
                 history.grown_at = now
 
-    def _give_orders(self) -> None:
+    def _give_orders(self, pause: float) -> float:
+        """Returns how soon more are due."""
         usable = {node.id for node in self._nodes if not node.draining}
         draining = frozenset(node.id for node in self._nodes if node.draining)
-        interval = max(BUSY_INTERVAL, len(self._links) / SYNCS_PER_SECOND)
+        interval = max(pause, len(self._links) / SYNCS_PER_SECOND)
         for job in self._active():
             if (link := self._links.get(job.row.id)) and self._lease.age < self._lease.seconds:
                 nodes = {node: count for node, count in job.notes.nodes.items() if node in usable}
                 halted = self._halt(job)
                 stop = halted.stop if halted else None
-                link.send(Orders(nodes, job.row.acked, stop, draining), interval)
+                orders = Orders(nodes, job.row.acked, stop, draining)
+                pause = min(pause, link.send(orders, interval))
+        return pause
 
     def _publish(self) -> None:
         view = picture.cluster_view(

@@ -14,6 +14,7 @@ from surefoot.settings import ServerSettings
 from surefoot.store.control import Lease, LeaseLost
 from surefoot.store.database import Database
 from surefoot_actors import cluster
+from surefoot_actors.controller import warmth
 from surefoot_actors.controller.ledger import OUTAGE, Ledger
 from surefoot_actors.controller.loop import Controller
 from surefoot_actors.controller.watch import Watch
@@ -21,6 +22,7 @@ from surefoot_actors.controller.watch import Watch
 log = logging.getLogger(__name__)
 
 RETRY = 0.5
+LEAST_PAUSE = 0.01  # lets the answers of many supervisors share a turn
 CONNECT = 60.0
 
 
@@ -55,11 +57,14 @@ def run(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     # To end costs nothing beside a cluster, but embedded Ray would take the training with it.
-    watch.trouble = lambda: node.failure(patience=10 if address else 300)
+    watch.trouble = lambda: node.failure(patience=8 if address else 240)
     try:
         if _wait_for(lease, stop):
+            if not address:
+                warmth.warm_workers(settings.default_cpu)
             ledger = Ledger(database, lease, settings)
-            _turn_until(stop, ledger, Controller(ledger, lease, tuning), embedded=not address)
+            controller = Controller(ledger, lease, tuning, watch.news.set)
+            _turn_until(stop, watch.news, ledger, controller, embedded=not address)
     except LeaseLost as lost:
         log.error("Stepping down: %s", lost)
         return 1
@@ -87,15 +92,22 @@ def _wait_for(lease: Lease, stop: threading.Event) -> bool:
 
 
 def _turn_until(
-    stop: threading.Event, ledger: Ledger, controller: Controller, *, embedded: bool
+    stop: threading.Event,
+    news: threading.Event,
+    ledger: Ledger,
+    controller: Controller,
+    *,
+    embedded: bool,
 ) -> None:
     down_since: float | None = None
+    was_running = True
     while True:
         if stop.is_set():
             if not embedded or (controller.closing and not controller.running):
                 return
             controller.closing = True
-        began, pause = time.monotonic(), RETRY
+        news.clear()
+        began = time.monotonic()
         try:
             if down_since is not None:
                 ledger.refresh(all_rows=True)  # a commit that seemed to fail may have gone through
@@ -106,6 +118,12 @@ def _turn_until(
                 log.info("The database is back")
                 down_since = None
             pause = controller.turn()
+            if embedded and was_running and not controller.running and not controller.closing:
+                warmth.warm_supervisor()
+            was_running = controller.running
+            time.sleep(LEAST_PAUSE)
+            news.wait(pause - LEAST_PAUSE)
+            continue
         except OUTAGE as error:
             if down_since is None:
                 log.warning("The database is out of reach; jobs train on. %s", error)
@@ -114,4 +132,4 @@ def _turn_until(
             raise
         except Exception:
             log.exception("A turn failed, and will be tried again")
-        time.sleep(pause)
+        time.sleep(RETRY)

@@ -1,9 +1,10 @@
-"""A thread that ends the controller when its loop cannot: Ray's calls wait without a limit."""
+"""Threads that end the controller when its loop cannot: Ray's calls wait without a limit."""
 
 import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,26 +14,31 @@ log = logging.getLogger(__name__)
 
 
 class Watch:
-    """`trouble` is asked twice a second, and says why the controller cannot go on."""
+    """`trouble` is asked once a second, and says why the controller cannot go on."""
 
     def __init__(self, line: socket.socket) -> None:
         self.trouble: Callable[[], str | None] = lambda: None
         self.explain: Callable[[str], None] = lambda reason: None
         self.clean_up: Callable[[], None] = lambda: None
+        self.news = threading.Event()  # whoever has some for the loop sets it
         self._line = line
-        threading.Thread(target=self._run, name="watch", daemon=True).start()
+        for task in (self._beat, self._listen):
+            threading.Thread(target=task, name="watch", daemon=True).start()
 
-    def _run(self) -> None:
-        self._line.settimeout(0.5)
+    def _beat(self) -> None:
         while not (trouble := self.trouble()):
-            try:
+            with suppress(OSError):
                 self._line.send(b".")
-                if not self._line.recv(1):
-                    break
-            except TimeoutError:
-                continue
-            except OSError:
-                break
+            time.sleep(1)
+        self._end(trouble)
+
+    def _listen(self) -> None:
+        with suppress(OSError):
+            while self._line.recv(4096):
+                self.news.set()
+        self._end(None)
+
+    def _end(self, trouble: str | None) -> None:
         with suppress(Exception):
             log.error("%s, so the controller ends", trouble or "The server is gone")
             if trouble:
