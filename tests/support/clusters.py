@@ -3,14 +3,10 @@
 The test's process never starts Ray. A driver of its own is a subprocess with `cluster.env`.
 """
 
-import json
-import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -20,7 +16,16 @@ import httpx2
 import psutil
 
 from surefoot import Client
-from surefoot_actors.loopback import loopback_env
+from surefoot_actors.soak.nodes import (  # noqa: F401  (tests import these from here)
+    RayCluster,
+    RayNode,
+    alive,
+    clean_env,
+    end_session,
+    free_port,
+    session_members,
+    signal_session,
+)
 
 
 def until(condition, timeout=90, describe=lambda: ""):
@@ -30,147 +35,6 @@ def until(condition, timeout=90, describe=lambda: ""):
         assert time.monotonic() < deadline, f"still not so after {timeout} s: {describe()}"
         time.sleep(0.1)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def clean_env():
-    """This process's environment, less whatever would aim a test at the user's own servers."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(("SUREFOOT_", "RAY_"))}
-
-
-def session_members(session):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(OSError):
-            if os.getsid(process.pid) == session and alive(process.pid):
-                found.append(process)
-    return found
-
-
-def signal_session(session, number):
-    for process in session_members(session):
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-
-
-def end_session(session):
-    until(lambda: signal_session(session, signal.SIGKILL) or not session_members(session))
-
-
-class RayNode:
-    """A raylet and every worker under it. It starts in the background; `id` waits for it."""
-
-    def __init__(self, folder, env, **options):
-        folder.mkdir()
-        self._log, self._facts = folder / "node.log", None
-        script = Path(__file__).with_name("ray_node.py")
-        options = json.dumps({"folder": str(folder), "worker_home": str(Path.home()), **options})
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", script, options],
-                env=env,
-                cwd=folder,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    @property
-    def facts(self):
-        while self._facts is None:
-            line = self._process.stdout.readline()
-            assert line, f"the node did not start:\n{self._log.read_text()}"
-            if line.startswith(b"{"):
-                self._facts = json.loads(line)
-        return self._facts
-
-    @property
-    def id(self):
-        return self.facts["id"]
-
-    @property
-    def ended(self):
-        return not alive(self._process.pid)
-
-    def processes(self):
-        return session_members(self._process.pid)
-
-    def drain(self):
-        """What a spot notice or a pod's eviction does."""
-        self._process.terminate()
-
-    def freeze(self):
-        signal_session(self._process.pid, signal.SIGSTOP)
-
-    def wake(self):
-        signal_session(self._process.pid, signal.SIGCONT)
-
-    def kill(self):
-        if self._process.returncode is None:
-            end_session(self._process.pid)
-            self._process.communicate()
-
-
-class RayCluster:
-    """A head without CPUs unless given some, and the nodes that are added. GPUs are logical."""
-
-    def __init__(self, env=None, **head):
-        self._scratch = Path(tempfile.mkdtemp(prefix="sf-", dir="/tmp"))
-        private = loopback_env(self._scratch)
-        no_idle_workers = {
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-        }
-        self.node_env = {**clean_env(), **private, **no_idle_workers, **(env or {})}
-        # For a server or another driver.
-        self.env = {**self.node_env, "HOME": str(Path.home())}
-        port = free_port()
-        self.address = f"127.0.0.1:{port}"
-        self._head_options = {"cpus": 0, "gpus": 0, "gcs_server_port": port, **head}
-        self._started, self.nodes = [], []
-        self.start_head()
-
-    def start_head(self):
-        """Again after `head.kill()`: a new cluster at the same address."""
-        options = dict(self._head_options)
-        self.head = self._start(options.pop("node_env", None), **options)
-        assert self.head.id
-
-    def add_node(self, cpus=1, gpus=0, labels=None, env=None):
-        node = self._start(env, address=self.address, cpus=cpus, gpus=gpus, labels=labels)
-        self.nodes.append(node)
-        return node
-
-    def node(self, node_id):
-        return next(node for node in [self.head, *self.nodes] if node.id == node_id)
-
-    def close(self):
-        for node in reversed(self._started):
-            node.kill()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
-    def _start(self, env, **options):
-        folder = self._scratch / str(len(self._started))
-        self._started.append(RayNode(folder, {**self.node_env, **(env or {})}, **options))
-        return self._started[-1]
 
 
 class Server:

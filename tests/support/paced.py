@@ -13,24 +13,33 @@ STEPS = 1000
 
 # It updates by hand, since importing a torch optimiser doubles the cost of starting a worker.
 SCRIPT = f"""
-import os, time, torch, surefoot
+import os, subprocess, time, torch, surefoot
 
 run = surefoot.init()
 x = torch.randn(64, 4)
 data = torch.utils.data.TensorDataset(x, x.sin().sum(1, keepdim=True))
 model = torch.nn.Linear(4, 1)
 run.track(model=model)
+if run.params.get("child"):
+    subprocess.Popen(["sleep", "600"])
+
+def loss_fn(batch):
+    # Here, so that a second worker makes the job faster and the scheduler lets it keep one.
+    if os.path.exists(os.environ.get("BRAKE", "")):
+        time.sleep(0.2)
+    return (model(batch[0]) - batch[1]).square().mean()
+
 for step in run.steps(data, batch_size=4, micro_batch_size=2, max_steps={STEPS}):
     model.zero_grad()
-    loss = step.backward(lambda batch: (model(batch[0]) - batch[1]).square().mean())
+    loss = step.backward(loss_fn)
     with torch.no_grad():
         for weight in model.parameters():
             weight -= 0.001 * weight.grad
     step.log(loss=loss)
     if run.is_leader:
         print("step", step.index)
-    if os.path.exists(os.environ.get("BRAKE", "")):
-        time.sleep(0.3)
+if run.is_leader:
+    (run.output_dir / "done.txt").write_text("done")
 """
 
 SPEC = {"entrypoint": "train.py", "exact": True, "resources": {"cpu": 1, "gpu": 0}}
@@ -94,3 +103,7 @@ class PacedJob:
         assert (job["step"], job["digest"], job["workers"]) == (STEPS, undisturbed_digest(), [])
         assert self.server.client.metrics(self.id, "loss")["loss"]["step"] == list(range(STEPS))
         return job
+
+    def printed_each_step_once(self):
+        """No step was done twice, and no line of its log is missing or doubled."""
+        return self.steps_printed() == list(range(STEPS))
