@@ -8,10 +8,23 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from surefoot.settings import ServerSettings
-from surefoot_api import problems
+from surefoot_api import monitoring, problems
 from surefoot_api.guard import PREFIX, Guard
-from surefoot_api.routes import cluster, files, jobs, records, tokens
+from surefoot_api.headers import BrowserRules
+from surefoot_api.routes import (
+    charts,
+    cluster,
+    exports,
+    files,
+    jobs,
+    records,
+    session,
+    sweeps,
+    tokens,
+)
 from surefoot_api.service import Service
+from surefoot_api.sessions import Sessions
+from surefoot_dashboard import pages
 
 _PROBLEM = {"schema": {"$ref": "#/components/schemas/ProblemDocument"}}
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -44,17 +57,24 @@ def create_app(settings: ServerSettings) -> FastAPI:
         version=cluster.VERSION,
         lifespan=lifespan,
         responses=_ERRORS,
+        docs_url=None,  # the dashboard serves /docs
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
+    app.state.sessions = Sessions(settings.encryption_key())
+    app.state.registry = monitoring.new_registry(service.database)
     problems.install(app)
-    app.add_middleware(Guard, service=service)
+    # The last one added sees a request first.
+    app.add_middleware(Guard, service=service, sessions=app.state.sessions)
+    app.add_middleware(BrowserRules)
+    app.add_middleware(monitoring.RequestTimer, registry=app.state.registry)
 
     # `Guard` checks the token. This dependency only tells the API docs to ask for one.
     api = APIRouter(prefix=PREFIX, dependencies=[Depends(HTTPBearer(auto_error=False))])
-    for module in (jobs, records, files, cluster, tokens):
+    for module in (jobs, records, charts, exports, files, sweeps, cluster, tokens, session):
         api.include_router(module.router)
     app.include_router(api)
-    app.include_router(cluster.probes)
+    for router in (cluster.probes, monitoring.router, pages.router):
+        app.include_router(router)
     return app

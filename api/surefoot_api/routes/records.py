@@ -12,7 +12,7 @@ from surefoot.store.jobs import NoSuchJob, get_job
 from surefoot.store.metrics import read_metrics
 from surefoot.store.records import read_events, read_logs
 from surefoot_api import schemas
-from surefoot_api.auth import authenticate, presented_token
+from surefoot_api.auth import authenticate
 from surefoot_api.problems import DATABASE_OUTAGES
 from surefoot_api.service import AnyJob, Served
 from surefoot_api.streaming import POSITION_PATTERN, Feed, Part, Position
@@ -108,7 +108,7 @@ async def stream(
     feed = Feed(job.id, position, frozenset(include), worker, search, system)
 
     def poll() -> list[ServerSentEvent]:
-        authenticate(service, presented_token(request))  # a stream must not outlive its token
+        authenticate(service, request.state.token)  # a stream must not outlive its token
         with service.database.read() as connection:
             return feed.poll(connection)
 

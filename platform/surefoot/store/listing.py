@@ -5,16 +5,16 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, FiniteFloat, TypeAdapter
 from sqlalchemy import ColumnElement, Connection, func, literal, or_, select, tuple_
 
-from surefoot.jobs.states import State
+from surefoot.jobs.states import ACTIVE, State
 from surefoot.store.jobs import Job
 from surefoot.store.tables import jobs
 
 Sort = Literal[
     "created_at", "-created_at", "name", "-name", "owner", "-owner", "state", "-state",
-    "priority", "-priority", "step", "-step",
+    "priority", "-priority", "step", "-step", "seconds_run", "-seconds_run",
 ]  # fmt: skip
 
 
@@ -61,8 +61,19 @@ def list_jobs(
     return [Job.from_row(row) for row in rows[:limit]], following, total
 
 
+def count_jobs(connection: Connection) -> dict[str, int]:
+    """By state."""
+    query = select(jobs.c.state, func.count()).group_by(jobs.c.state)
+    return dict(connection.execute(query).all())
+
+
+def active_jobs(connection: Connection) -> list[Job]:
+    rows = connection.execute(select(jobs).where(jobs.c.state.in_(ACTIVE)))
+    return [Job.from_row(row) for row in rows]
+
+
 _KEY_TYPES: dict[str, TypeAdapter[Any]] = {
-    "created_at": TypeAdapter(Annotated[float, Field(allow_inf_nan=False)]),
+    **dict.fromkeys(["created_at", "seconds_run"], TypeAdapter(FiniteFloat)),
     "priority": TypeAdapter(Annotated[int, Field(ge=-(2**31), lt=2**31)]),
     "step": TypeAdapter(Annotated[int, Field(ge=0, lt=2**63)]),
     **dict.fromkeys(["id", "name", "owner"], TypeAdapter(str)),

@@ -66,7 +66,9 @@ def latest_values(latest: dict[str, Any], points: Sequence[MetricPoint]) -> dict
     latest = dict(latest)
     for point in points:
         name = _name(point)
-        if name in latest or name == "loss" or len(latest) < MAX_LATEST:
+        # A script with many metrics must not crowd out those that a list of jobs shows.
+        room = 2 * MAX_LATEST if name.startswith(SYSTEM_PREFIX) else MAX_LATEST
+        if name in latest or name == "loss" or len(latest) < room:
             latest[name] = [point.step, point.value]
     return latest
 
@@ -106,6 +108,28 @@ def read_metrics(
         if len(series):
             found[name] = series
     return found
+
+
+def read_series(
+    connection: Connection,
+    job_id: str,
+    name: str,
+    first_step: float | None = None,
+    last_step: float | None = None,
+) -> Series:
+    """One series. Given a range of steps: at least those, and the nearest point on each side."""
+    own = metrics.c.job_id == job_id, metrics.c.name == name
+    block = metrics.c.block
+    query = select(metrics.c.points).where(*own).order_by(block)
+    if first_step is not None:
+        first = int(first_step // BLOCK_STEPS)
+        before = connection.scalar(select(func.max(block)).where(*own, block < first))
+        query = query if before is None else query.where(block >= before)
+    if last_step is not None:
+        last = int(last_step // BLOCK_STEPS)
+        beyond = connection.scalar(select(func.min(block)).where(*own, block > last))
+        query = query if beyond is None else query.where(block <= beyond)
+    return np.frombuffer(b"".join(connection.scalars(query).all()), POINT)
 
 
 def metric_names(connection: Connection, job_id: str) -> list[str]:

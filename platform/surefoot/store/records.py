@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from surefoot.jobs.reports import Event, LogLine, MetricPoint, Record
+from surefoot.jobs.states import ACTIVE
 from surefoot.settings import DEFAULT_LOG_BYTES
 from surefoot.store.columns import storable
 from surefoot.store.metrics import latest_values, write_points
@@ -81,6 +82,14 @@ def read_events(
     if kinds:
         query = query.where(events.c.kind.in_(kinds))
     return connection.execute(query.order_by(events.c.id).limit(limit)).all()
+
+
+def count_events(connection: Connection, kinds: Sequence[str]) -> dict[tuple[str, str], int]:
+    """Of the active jobs, by job id and kind."""
+    active = select(jobs.c.id).where(jobs.c.state.in_(ACTIVE))
+    key = events.c.job_id, events.c.kind
+    query = select(*key, func.count()).where(key[0].in_(active), key[1].in_(kinds)).group_by(*key)
+    return {(job_id, kind): count for job_id, kind, count in connection.execute(query)}
 
 
 def read_logs(

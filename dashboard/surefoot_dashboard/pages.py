@@ -1,0 +1,99 @@
+"""The pages and their files. A page is a frame, which its script fills from the REST API."""
+
+import functools
+import hashlib
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import FileResponse, HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from surefoot_dashboard.link import SIGN_IN_PATH
+from surefoot_dashboard.reference import describe
+
+STATIC_PREFIX = "/static/"
+router = APIRouter(include_in_schema=False)
+
+_STATIC = Path(__file__).with_name("static")
+# Named here because a host's own table may be wrong, and a browser then refuses the module.
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_templates = Environment(
+    loader=PackageLoader("surefoot_dashboard"), autoescape=True, undefined=StrictUndefined
+)
+
+
+@functools.cache
+def _files() -> tuple[str, dict[str, Path]]:
+    """An edition that changes with any of the files, so that browsers may keep them for good."""
+    own = sorted(path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES)
+    digest = hashlib.sha256(b"".join([version("plotly").encode(), *map(Path.read_bytes, own)]))
+    package = find_spec("plotly")  # found but not imported: only its script is needed
+    assert package and package.origin
+    plotly = Path(package.origin).with_name("package_data") / "plotly.min.js"
+    files = {path.relative_to(_STATIC).as_posix(): path for path in own}
+    return digest.hexdigest()[:12], {**files, plotly.name: plotly}
+
+
+@router.get(STATIC_PREFIX + "{edition}/{name:path}")
+def static_file(edition: str, name: str) -> FileResponse:
+    current, files = _files()
+    if name not in files:
+        raise HTTPException(404, "The dashboard has no such file.")
+    keep = "public, max-age=31536000, immutable" if edition == current else "no-store"
+    media_type = _MEDIA_TYPES[files[name].suffix]
+    return FileResponse(files[name], headers={"Cache-Control": keep}, media_type=media_type)
+
+
+def _page(request: Request, name: str, **values: Any) -> HTMLResponse:
+    caller = getattr(request.state, "caller", None)  # public pages have none
+    template = _templates.get_template(f"{name}.html")
+    static = STATIC_PREFIX + _files()[0]
+    return HTMLResponse(template.render(page=name, static=static, caller=caller, **values))
+
+
+@router.get("/")
+def jobs_page(request: Request) -> HTMLResponse:
+    return _page(request, "jobs")
+
+
+@router.get("/jobs/{reference}")
+def job_page(request: Request, reference: str) -> HTMLResponse:
+    return _page(request, "job", reference=reference)
+
+
+@router.get("/compare")
+def compare_page(request: Request) -> HTMLResponse:
+    return _page(request, "compare")
+
+
+@router.get("/sweeps")
+def sweeps_page(request: Request) -> HTMLResponse:
+    return _page(request, "sweeps")
+
+
+@router.get("/sweeps/{reference}")
+def sweep_page(request: Request, reference: str) -> HTMLResponse:
+    return _page(request, "sweep", reference=reference)
+
+
+@router.get("/cluster")
+def cluster_page(request: Request) -> HTMLResponse:
+    return _page(request, "cluster")
+
+
+@router.get("/submit")
+def submit_page(request: Request) -> HTMLResponse:
+    return _page(request, "submit")
+
+
+@router.get(SIGN_IN_PATH)
+def sign_in_page(request: Request) -> HTMLResponse:
+    return _page(request, "signin")
+
+
+@router.get("/docs")
+def reference_page(request: Request) -> HTMLResponse:
+    return _page(request, "reference", **describe(request.app.openapi()))

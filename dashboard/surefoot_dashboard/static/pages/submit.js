@@ -1,0 +1,136 @@
+// The form for a job or a sweep. The server checks it, and each error shows beside its cause.
+
+import { specText } from "../job/records.js";
+import { api, report } from "../lib/api.js";
+import { $, h, on, render } from "../lib/dom.js";
+
+const JOB = `entrypoint: train.py
+workers: 1..2
+params:
+  lr: 1e-3
+`;
+const SWEEP = `entrypoint: train.py
+search:
+  metric: loss
+  trials: 12
+  params:
+    lr: {min: 1e-5, max: 0.1, log: true}
+`;
+
+const form = $("#submit");
+const spec = $("#spec");
+const asked = new URLSearchParams(location.search);
+let badLines = [];
+let attempt; // stays the same until the form changes, so sending it twice makes one job
+
+function edited() {
+  attempt = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const lines = spec.value.split("\n");
+  render(
+    $("#gutter"),
+    lines.map((_, i) => h("div", { class: badLines.includes(i) ? "bad" : null }, i + 1)),
+  );
+  spec.rows = Math.max(10, lines.length + 1);
+}
+
+/** The line that an error is about, counted from 0: the one it names, or where its key is. */
+function lineOf({ field, message }) {
+  const named = message.match(/\bline (\d+)/);
+  if (named) return named[1] - 1;
+  const lines = spec.value.split("\n");
+  let found = -1;
+  for (const [depth, key] of field.split(".").entries()) {
+    const keysOf = (line) => [...line.matchAll(/([^\s{,:"']+)["']?\s*:/g)].map((match) => match[1]);
+    const places = [...lines.keys()].filter((i) => i >= found && keysOf(lines[i]).includes(key));
+    if (!places.length) break;
+    found = (depth ? null : places.find((i) => /^\S/.test(lines[i]))) ?? places[0];
+  }
+  return found;
+}
+
+function selectLine(index) {
+  const lines = spec.value.split("\n");
+  const start = lines.slice(0, index).reduce((sum, line) => sum + line.length + 1, 0);
+  spec.focus();
+  spec.setSelectionRange(start, start + (lines[index]?.length ?? 0));
+}
+
+function showErrors(errors) {
+  const place = ({ field }) =>
+    field ? (["code", "secrets"].includes(field) ? field : "spec") : "other";
+  const item = (error) => {
+    const line = place(error) === "spec" ? lineOf(error) : -1;
+    const link =
+      line >= 0 && h("button.quiet", { type: "button", "data-line": line }, `Line ${line + 1}`);
+    return h("li", link, error.field && [h("code", error.field), ": "], error.message);
+  };
+  for (const name of ["code", "spec", "secrets", "other"]) {
+    const own = errors.filter((error) => place(error) === name);
+    render($(`#${name}-errors`), own.map(item));
+    form.elements[name]?.setAttribute("aria-invalid", own.length > 0);
+  }
+  badLines = errors.filter((error) => place(error) === "spec").map(lineOf);
+  if (errors.some(({ field }) => field === "secrets") && !$("#secrets input")) addSecret();
+}
+
+function addSecret() {
+  $("#secrets").append($("#secret").content.cloneNode(true));
+  $("#secrets > :last-child input").focus();
+}
+
+async function send() {
+  const secrets = [...$("#secrets").children]
+    .map((row) => [...row.querySelectorAll("input")].map(({ value }) => value))
+    .filter(([name]) => name);
+  const body = new FormData();
+  body.set("spec", new Blob([spec.value]), "job.yaml"); // as text, its line ends would be rewritten
+  body.set("code", form.elements.code.files[0]);
+  body.set("secrets", JSON.stringify(Object.fromEntries(secrets)));
+  const post = async (path) => {
+    const { id } = await api(path, {
+      method: "POST",
+      body,
+      headers: { "Idempotency-Key": attempt },
+    });
+    location.assign(`${path}/${id}`);
+  };
+  // Only the server reads YAML, so a wrong guess is put right by its refusal.
+  const paths = /^search\s*:/m.test(spec.value) ? ["/sweeps", "/jobs"] : ["/jobs", "/sweeps"];
+  await post(paths[0]).catch((error) => {
+    if (
+      !error.errors?.some(({ field, message }) => field === "search" && message.includes(paths[1]))
+    )
+      throw error;
+    return post(paths[1]);
+  });
+}
+
+form.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const button = $("[type=submit]", form);
+  button.disabled = true;
+  showErrors([]);
+  try {
+    await send();
+  } catch (error) {
+    showErrors(error.errors?.length ? error.errors : [{ message: error.message }]);
+    if (error.status < 500) edited();
+    if (badLines[0] >= 0) selectLine(badLines[0]);
+  }
+  button.disabled = false;
+});
+form.addEventListener("input", edited);
+form.elements.code.addEventListener("change", ({ target }) => {
+  const name = target.files[0]?.name;
+  if (/^[\w.-]+\.py$/.test(name))
+    spec.value = spec.value.replace(/^(entrypoint: )train\.py$/m, `$1${name}`);
+});
+on(form, "click", "[data-line]", ({ dataset }) => selectLine(Number(dataset.line)));
+$("#add-secret").addEventListener("click", addSecret);
+
+spec.value ||= asked.has("sweep") ? SWEEP : JOB;
+edited();
+if (asked.has("like")) {
+  spec.value = await specText(asked.get("like")).catch((error) => report(error) ?? JOB);
+  edited();
+}
