@@ -35,4 +35,5 @@ def loopback_env(scratch: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(scratch),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_worker_niceness": "0",  # at Ray's 15, any busy program would starve the heartbeats
     }
