@@ -5,22 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
 from surefoot.jobs.reports import LogLine, MetricPoint, WorkerInfo
-from surefoot_api.cli import app
+from tests.support.verbs import as_json, cli
 
 pytest_plugins = ["tests.support.service"]
-
-
-def cli(*arguments, code=0, **options):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
-    assert result.exit_code == code, result.output
-    return result
-
-
-def as_json(*arguments):
-    return json.loads(cli(*arguments, "--json").stdout, parse_constant=pytest.fail)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 
 from surefoot.scheduling.model import CPU, GROUP_LABEL, Amount, Node, NodeGroup, Shape
 from surefoot.scheduling.scheduler import schedule
+from surefoot.scheduling.steptime import StepModel
 from tests.support.pools import World, gpu_nodes
 
 SHAPES = [Shape.of(1, 1)] * 4 + [
@@ -30,7 +31,7 @@ def something_happens(rng, world, name):
     node = rng.choice([*world.nodes, None])
     least = rng.choice([1, 1, 1, 2, 3, 6])
     most = least + rng.choice([0, 0, 2, 10])
-    match rng.choice("sssssffpulndaz"):
+    match rng.choice("sssssffpuuulndaz"):
         case "s":
             options = {"owner": rng.choice("abc"), "priority": rng.choice([0, 0, 0, 1, 2])}
             world.submit(name, least, most, shape=rng.choice(SHAPES), **options)
@@ -39,7 +40,9 @@ def something_happens(rng, world, name):
         case "p" if job:
             world.change(job, min=least, max=most, priority=rng.choice([0, 1]))
         case "u" if job:
-            world.change(job, useful=rng.randint(1, 8))
+            useful = rng.randint(1, 8)
+            timing = StepModel(useful, 1, *(rng.choice([0, 0.1, 1]) for _ in range(3)))
+            world.change(job, useful=useful, timing=rng.choice([None, timing]))
         case "l" if node:
             world.lose(node)
         case "n":
@@ -119,8 +122,18 @@ def play(seed):
             break
     assert quiet == 5, "it flaps"
     for job in world.jobs.values():
-        size, want = world.sizes[job.id], max(job.min, min(job.max, job.useful or job.max))
-        assert size == want or room_left(world, job) < (1 if size else job.min), job
+        size, room = world.sizes[job.id], room_left(world, job)
+        if not size:
+            assert room < job.min, job
+        elif size < job.min or job.useful is None:
+            assert size == job.max or not room, job
+        else:
+            seconds = (job.timing or StepModel(job.useful)).seconds
+            larger = range(size + 1, min(job.max, size + room) + 1)
+            assert all(seconds(n) >= seconds(size) for n in larger), f"it could be faster: {job}"
+            if size > job.min and not world.decided[job.id].demand:
+                assert -(-job.useful // size) < -(-job.useful // (size - 1)), f"one idles: {job}"
+                assert seconds(size) < 1.1 * min(map(seconds, range(job.min, size))), job
 
 
 @pytest.mark.parametrize("seeds", [range(40), range(40, 80), (1191, 1444)], ids=str)

@@ -14,6 +14,7 @@ from surefoot.jobs.section import Section
 from surefoot.jobs.values import (
     Line,
     NotBool,
+    OffIsNone,
     OneOrMore,
     Params,
     Seconds,
@@ -126,7 +127,7 @@ class JobSpec(Section):
     step_timeout: Seconds = 300.0
     scaling: Scaling | None = None
     sync: Sync = Sync()
-    compress: Literal["bf16"] | None = None
+    compress: Annotated[Literal["bf16"] | None, OffIsNone] = None
     balance: bool = True
     search: Search | None = None
 

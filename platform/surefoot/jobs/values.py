@@ -99,8 +99,9 @@ _T = TypeVar("_T")
 Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_storable)]
 Line = Annotated[Text, AfterValidator(_one_line)]
 Variable = Annotated[str, AfterValidator(_variable)]
+OffIsNone = BeforeValidator(_off_is_none)
 NotBool = BeforeValidator(_not_bool)
 Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR), BeforeValidator(_seconds)]
-SecondsOrOff = Annotated[Seconds | None, BeforeValidator(_off_is_none)]
+SecondsOrOff = Annotated[Seconds | None, OffIsNone]
 OneOrMore = Annotated[list[_T], BeforeValidator(_listed)]
 Params = Annotated[dict[str, Any], AfterValidator(plain_data)]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from surefoot.scheduling.steptime import StepModel
+
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 GROUP_LABEL = "ray.io/node-group"
 
@@ -82,6 +84,7 @@ class Job:
     held: Mapping[str, int] = field(default_factory=dict)  # its workers, leaving ones included
     training: Mapping[str, int] = field(default_factory=dict)  # those of them that train
     useful: int | None = None  # the most workers that it can keep busy, once that is known
+    timing: StepModel | None = None  # fitted to its measured steps, once there are enough
     avoid: Mapping[str, float] = field(default_factory=dict)  # node -> since when
     promised: bool = False  # its last `Allocation.promised`
     grown_at: float = -float("inf")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from surefoot.scheduling.ladder import Ladder
 from surefoot.scheduling.model import GROUP_LABEL, Amount, Job, Node, Shape, Snapshot
 from surefoot.scheduling.pool import Pool, pack
 
@@ -18,7 +19,8 @@ class Claim:
     job: Job
     shape: Shape
     cost: int  # one worker's share of the cluster, by the resource it takes most of
-    want: int
+    ladder: Ladder
+    want: int  # its top rung
     present: dict[int, int]  # workers that may exist now, whatever the plan says
     barred: frozenset[int] = frozenset()
     nodes: dict[int, int] = field(default_factory=dict)
@@ -114,6 +116,13 @@ class Plan:
                         self.move(claim, node, count)
         return workers - (goal - claim.size)
 
+    def shed(self, claim: Claim, size: int) -> None:
+        """Down to so many: first workers that have yet to join, then the thinnest nodes'."""
+        for floor in (self._located(claim.job.training), {}) if claim.size > size else ():
+            for node in sorted(claim.nodes, key=lambda node: (claim.nodes[node], node)):
+                gone = min(claim.size - size, max(0, claim.nodes[node] - floor.get(node, 0)))
+                self.move(claim, node, -gone)
+
     def ask_for_nodes(self, claim: Claim, workers: int) -> None:
         for node, count in pack(self.future.room(claim.shape), workers):
             self.future.take(claim.shape, node, count)
@@ -156,8 +165,8 @@ class Plan:
         for node, workers in present.items():
             self.ready.take(shape, node, workers)
         cost = max(shape.gpus * self._cpu_units, shape.cpu_units * self._gpus)
-        want = max(job.min, min(job.max, job.useful or job.max))
-        claim = Claim(job, shape, cost, want, present)
+        ladder = Ladder(job, sum(job.assigned.values()))
+        claim = Claim(job, shape, cost, ladder, ladder.rungs[-1], present)
         if job.status == "started":
             self.admit(claim)
             self._keep_what_it_may(claim, assigned)
@@ -172,15 +181,9 @@ class Plan:
                 claim.barred = self.avoided(claim.job, lately=True)
             for node in claim.barred & assigned.keys():
                 assigned[node] = min(assigned[node], training.get(node, 0))
-        # An excess comes first off workers that have yet to join, then off the thinnest nodes.
-        excess = sum(assigned.values()) - claim.want
-        for floor in (training, {}) if excess > 0 else ():
-            for node in sorted(assigned, key=lambda node: (assigned[node], node)):
-                gone = min(excess, max(0, assigned[node] - floor.get(node, 0)))
-                assigned[node] -= gone
-                excess -= gone
         for node in sorted(assigned):
             self.move(claim, node, assigned[node])
+        self.shed(claim, claim.want)
         claim.kept = claim.size
 
 

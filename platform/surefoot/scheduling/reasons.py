@@ -72,11 +72,15 @@ def lost_its_room(job: Job) -> str:
 
 
 def has_all(job: Job, size: int) -> str:
-    if job.useful is None or job.useful >= job.max:
+    if job.useful is None or (job.useful >= job.max and size == job.max):
         return f"It has the {count(size, 'worker')} it asked for."
     batches = f"A step has {job.useful} micro-batch{'' if job.useful == 1 else 'es'}"
     if size > job.useful:
         return f"{batches}, so only {job.useful} of the {size} workers of its min can be busy."
+    if -(-job.useful // size) > -(-job.useful // job.max):
+        return f"By its measured times, more than {count(size, 'worker')} would not be faster."
+    if size < job.useful:
+        return f"{batches}, so the {job.max} workers it asked for would be no faster than {size}."
     return f"{batches}, which caps it at {size} of the {job.max} workers it asked for."
 
 

@@ -17,6 +17,7 @@ def schedule(snapshot: Snapshot) -> dict[str, Allocation]:
     spare.grow(plan)
     spare.even_out(plan)
     spare.ask_for_more(plan)
+    spare.trim(plan)
     in_turn = dict.fromkeys([*served, *plan.claims])
     return {c.job.id: _allocation(plan, c) for c in in_turn if c.job.status != "stopping"}
 
@@ -38,8 +39,9 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
         return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True)
     # Until its first worker is there, a node that it was given looks idle to the autoscaler.
     keep = frozenset(n for n in nodes if plan.autoscaling and not job.held.get(n))
+    keep |= {plan.nodes[node].id for node in claim.keep}
     if size == claim.want:
-        capped = job.useful is not None and job.useful < job.max
+        capped = claim.want < job.max or (job.useful or job.max) < job.max
         return Allocation(nodes, reasons.has_all(job, size), satisfied=not capped, keep=keep)
     return Allocation(
         nodes,
@@ -51,13 +53,21 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
 
 
 def _hand_over(plan: Plan, claim: Claim) -> dict[str, int]:
-    """As much of a job's planned room as can be used now."""
+    """As much of a job's planned room as can be used now, and would shorten its step."""
+    ready = {
+        node: min(new, plan.ready_at_first.room_on(claim.shape, node))
+        for node, workers in claim.nodes.items()
+        if (new := workers - claim.present.get(node, 0)) > 0
+    }
+    staying = claim.size - claim.arriving
+    useful = max(0, claim.ladder.floor(staying + sum(ready.values())) - staying)
     nodes = {}
     for node, workers in sorted(claim.nodes.items()):
-        if (new := workers - claim.present.get(node, 0)) > 0:
-            ready = min(new, plan.ready_at_first.room_on(claim.shape, node))
-            plan.ready_at_first.take(claim.shape, node, ready)
-            workers -= new - ready
+        if node in ready:
+            given = min(ready[node], useful)
+            plan.ready_at_first.take(claim.shape, node, given)
+            useful -= given
+            workers = claim.present.get(node, 0) + given
         if workers:
             nodes[plan.nodes[node].id] = workers
     return nodes
@@ -74,4 +84,6 @@ def _why_no_more(plan: Plan, claim: Claim, size: int) -> str:
         return f"it avoids {reasons.count(len(claim.barred), 'node')} where its workers failed"
     if spare.is_settling(plan, claim):
         return "it has just given workers to another job"
+    if (rung := claim.ladder.above(size)[0]) > size + 1:
+        return f"it would take {rung} to shorten its step, and the cluster cannot spare so many"
     return "the cluster has no more to spare"

@@ -1,15 +1,21 @@
-"""Handing the room that no job's `min` needs to elastic jobs."""
+"""Handing the room that no job's `min` needs to the elastic jobs that it speeds up most.
+
+A job's turn comes by what it has times the drag of its next rung. Among one owner's jobs that
+maximises, greedily, the product of their speeds. Jobs that scale alike get equal shares.
+"""
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from surefoot.scheduling.ladder import HOLDER_MARGIN
 from surefoot.scheduling.model import Shape
 from surefoot.scheduling.plan import Claim, Plan
-from surefoot.scheduling.pool import Pool
+from surefoot.scheduling.pool import Pool, pack
 from surefoot.scheduling.reclaim import shrink_for
 
 
@@ -42,21 +48,46 @@ def even_out(plan: Plan) -> None:
     over = {donor: fair[donor] for donor in donors if donor.size > fair[donor]}
     takers.sort(key=lambda c: (-c.job.priority, plan.share[c.job.owner], c.size * c.cost))
     for taker in takers:
-        if over and taker.size < fair[taker]:
-            shrink_for(plan, taker, fair[taker] - taker.size, over, _evens_out(plan, taker, over))
+        while over and taker.size < fair[taker]:
+            goal = fair[taker] if taker.ladder.even else taker.ladder.above(taker.size)[0]
+            mark, may_give = plan.mark(), _evens_out(plan, taker, over)
+            if not taker.ladder.even:
+                plan.place(taker, goal - taker.size)
+            shrink_for(plan, taker, goal - taker.size, over, may_give)
+            if taker.size < goal:
+                if not taker.ladder.even:  # a part of a step up is of no use
+                    plan.undo(mark)
+                break
 
 
 def ask_for_more(plan: Plan) -> None:
     """Turn what running jobs still want into demand, as far as new nodes could meet it."""
-    wanting = {
-        claim: claim.size + claim.demand
+    if not plan.autoscaling:
+        return
+    # No new node is needed for room that is here, but is too little for the next rung, or is
+    # left alone while a change settles.
+    idle = {
+        claim: min(_room(plan, claim), claim.want - claim.size - claim.demand)
         for claim in plan.claims
         if claim.admitted and claim.job.status == "started" and _has_use(claim)
+        if claim.size + claim.demand < claim.want
     }
+    wanting = {claim: claim.size + claim.demand + room for claim, room in idle.items()}
     for claim, size in _fair_sizes(plan, plan.future, wanting).items():
-        # A job that is letting its last change settle needs no new node for room that is here.
-        idle = 0 if _may_grow(plan, claim) or size == wanting[claim] else _room(plan, claim)
-        claim.demand += max(0, min(size, claim.want - idle) - wanting[claim])
+        if size > wanting[claim]:
+            claim.demand += size - wanting[claim]
+            room = plan.free.room(claim.shape, claim.barred)
+            claim.keep = frozenset(node for node, _ in pack(room, idle[claim]))
+
+
+def trim(plan: Plan) -> None:
+    """Let go of workers that do not shorten a job's step, unless new nodes will join them."""
+    for claim in plan.claims:
+        if claim.admitted and not claim.demand:
+            yielded = claim.size < claim.kept
+            plan.shed(claim, claim.ladder.floor(claim.size))
+            if not yielded:
+                claim.kept = min(claim.kept, claim.size)
 
 
 def is_settling(plan: Plan, claim: Claim) -> bool:
@@ -78,19 +109,41 @@ def _has_use(claim: Claim) -> bool:
 
 def _evens_out(plan: Plan, taker: Claim, over: Mapping[Claim, int]) -> Callable[[Claim], bool]:
     """A move never leaves the taker ahead of the donor, so it is never made in reverse."""
+    rung, drag = taker.ladder.above(taker.size)
+    asked = _price(taker, plan.share[taker.job.owner], taker.size, rung, drag)
 
     def may_give(donor: Claim) -> bool:
         if donor not in over or donor.size <= over[donor] or donor.spare <= 0:
             return False
         if donor.job.priority != taker.job.priority:
             return donor.job.priority < taker.job.priority
-        if donor.job.owner == taker.job.owner:
+        same_owner = donor.job.owner == taker.job.owner
+        if not (donor.ladder.even and taker.ladder.even):
+            lower, drag = donor.ladder.below(donor.size)
+            share = plan.share[donor.job.owner] - (donor.size - lower) * donor.cost
+            held = _price(donor, share, lower, donor.size, drag)
+            return held.job > asked.job if same_owner else held.owner > asked.owner
+        if same_owner:
             gap = donor.size * donor.cost - taker.size * taker.cost
         else:
             gap = plan.share[donor.job.owner] - plan.share[taker.job.owner]
         return gap >= donor.cost + taker.cost
 
     return may_give
+
+
+class _Price(NamedTuple):
+    """The lower, the sooner a step up is granted: among its owner's jobs, and among owners."""
+
+    job: float
+    owner: float
+
+
+def _price(claim: Claim, share: int, size: int, rung: int, drag: float) -> _Price:
+    if claim.ladder.fitted and rung <= claim.size:
+        drag /= HOLDER_MARGIN
+    halfway = (rung - size - 1) / 2 * claim.cost
+    return _Price((size * claim.cost + halfway) * drag, (share + halfway) * drag)
 
 
 def _place(plan: Plan, sizes: Mapping[Claim, int]) -> int:
@@ -121,9 +174,9 @@ def _place_anew(plan: Plan, sizes: Mapping[Claim, int]) -> bool:
 
 
 def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Claim, int]:
-    """Deal the pool out one worker at a time: by priority, to the owner and job that have least.
+    """Deal the pool out one rung at a time: by priority, then to the lowest price.
 
-    Ties go to the job that has the worker already. Neither the plan nor the pool is changed.
+    Ties go to the job that has the workers already. Neither the plan nor the pool is changed.
     """
     sizes = dict(floors)
     take = _first_fit(pool, heed_bars=pool is not plan.future)
@@ -133,46 +186,62 @@ def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Cla
     wanting = [claim for claim in sizes if sizes[claim] < claim.want]
     wanting.sort(key=lambda c: (-c.job.priority, c.job.queued_at, c.job.id))
 
-    def turn(at: int) -> tuple[int, bool, int]:
+    steps: dict[int, tuple[int, float]] = {}
+
+    def turn(at: int) -> tuple[float, bool, int]:
         claim = wanting[at]
-        return sizes[claim] * claim.cost, sizes[claim] >= claim.size, at
+        steps[at] = claim.ladder.above(size := sizes[claim])
+        return _price(claim, 0, size, *steps[at]).job, size >= claim.size, at
+
+    def owners_turn(owner: str) -> tuple[float, bool, int, str]:
+        _, is_new, at = jobs[owner][0]
+        price = _price(wanting[at], share[owner], sizes[wanting[at]], *steps[at])
+        return price.owner, is_new, at, owner
 
     for _, equals in groupby(range(len(wanting)), key=lambda at: wanting[at].job.priority):
-        jobs: defaultdict[str, list[tuple[int, bool, int]]] = defaultdict(list)
+        jobs: defaultdict[str, list[tuple[float, bool, int]]] = defaultdict(list)
         for at in equals:
             heapq.heappush(jobs[wanting[at].job.owner], turn(at))
-        owners = sorted((share[owner], *turns[0][1:], owner) for owner, turns in jobs.items())
+        owners = sorted(map(owners_turn, jobs))
         while owners:
             *_, owner = heapq.heappop(owners)
             *_, at = heapq.heappop(jobs[owner])
             claim = wanting[at]
-            if take(claim):
-                sizes[claim] += 1
-                share[owner] += claim.cost
+            if take(claim, workers := steps[at][0] - sizes[claim]):
+                sizes[claim] += workers
+                share[owner] += workers * claim.cost
                 if sizes[claim] < claim.want:
                     heapq.heappush(jobs[owner], turn(at))
             if jobs[owner]:
-                heapq.heappush(owners, (share[owner], *jobs[owner][0][1:], owner))
+                heapq.heappush(owners, owners_turn(owner))
     return sizes
 
 
-def _first_fit(pool: Pool, *, heed_bars: bool) -> Callable[[Claim], bool]:
-    """A way to take one worker's room from a copy of the pool, in constant time on average."""
+def _first_fit(pool: Pool, *, heed_bars: bool) -> Callable[[Claim, int], bool]:
+    """A way to take room for all of some workers, or none, from a copy of the pool."""
     cpu_units, gpus = pool.cpu_units.tolist(), pool.gpus.tolist()
     open_nodes: dict[tuple[Shape, frozenset[int]], list[int]] = {}
 
-    def take(claim: Claim) -> bool:
+    def take(claim: Claim, workers: int) -> bool:
         shape, key = claim.shape, (claim.shape, claim.barred if heed_bars else frozenset())
         if key not in open_nodes:
             open_nodes[key] = np.flatnonzero(pool.room(*key))[::-1].tolist()
         nodes = open_nodes[key]
-        while nodes:
+        taken: list[int] = []
+        while nodes and len(taken) < workers:
             node = nodes[-1]
             if cpu_units[node] >= shape.cpu_units and (not shape.gpus or gpus[node] >= shape.gpus):
                 cpu_units[node] -= shape.cpu_units
                 gpus[node] -= shape.gpus
-                return True
-            nodes.pop()
+                taken.append(node)
+            else:
+                nodes.pop()
+        if len(taken) == workers:
+            return True
+        for node in taken:
+            cpu_units[node] += shape.cpu_units
+            gpus[node] += shape.gpus
+        nodes.extend(reversed(dict.fromkeys(taken)))
         return False
 
     return take

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-RECENT = 9  # the samples of each worker count that are kept
+RECENT = 31  # the samples of each worker count that are kept: about a minute's
 
 
 class Sample(NamedTuple):
