@@ -17,7 +17,7 @@ from surefoot_actors.soak.ground import STEPS, Broken, Ground, Json, wait
 from surefoot_actors.soak.nodes import RayCluster
 
 _STEPS_BETWEEN = 5
-_LAST_FAULT_BEFORE = STEPS - 200
+_LAST_FAULT_BEFORE = STEPS - 100
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,8 @@ class Soak:
             redone, others = sum(c.steps_redone for c in costs), sum(c.bystanders for c in costs)
             took = f"{median(times):.1f} s, {max(times):.1f} s" if times else ""
             yield f"| `{kind}` | {len(costs)} | {redone} | {others} | {took} |"
-        yield f"\n{len(self.costs)} faults. {self.same} of {self.jobs} jobs ended with the digest of"
-        yield f"the undisturbed run, {self.digest}."
+        yield f"\n{len(self.costs)} faults. The undisturbed run's digest is {self.digest}."
+        yield f"{self.same} of {self.jobs} jobs ended with it."
         yield from self.problems
 
 

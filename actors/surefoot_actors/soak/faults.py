@@ -134,7 +134,7 @@ class Faults:
     def resize(self) -> Blow:
         sizes = set(range(2, self.ground.most_workers + 1)) - {self.job["spec"]["workers"]["max"]}
         size = self.random.choice(sorted(sizes))
-        self.ground.client.scale(self.job, {"min": 1, "max": size})
+        self.ground.client.scale(self.job, size)
         self.ground.until(
             "the resize", lambda job: len(job["workers"]) == len(training(job)) == size
         )

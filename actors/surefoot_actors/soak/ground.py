@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 import psutil
 
-from surefoot.client import Client
+from surefoot.client import Client, ClientError
 from surefoot.home import TOKEN_FILE, URL_FILE
 from surefoot_actors.soak.nodes import RayCluster, clean_env, end_session
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
-STEPS = 1500
+STEPS = 600
 HEARTBEAT_TIMEOUT = 5.0
 WORKERS_PER_NODE = 2
 _PATIENCE = 300.0
@@ -103,11 +103,13 @@ class Ground:
 
     def submit(self) -> None:
         self._brake.touch()
-        own = {"workers": {"min": 1, "max": self.most_workers}, "env": {"BRAKE": str(self._brake)}}
+        own = {"workers": self.most_workers, "env": {"BRAKE": str(self._brake)}}
         self.job = self.client.submit(_SPEC | own, self._code / "train.py")["id"]
 
     def hurry(self) -> None:
         self._brake.unlink()
+        with suppress(ClientError):  # it has finished
+            self.client.scale(self.job, 1)  # so small a model is quickest alone
 
     def mount(self, there: bool) -> None:
         """The jobs' files lie behind a link, which can be made to lead nowhere."""

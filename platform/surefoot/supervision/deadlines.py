@@ -109,9 +109,12 @@ class Deadlines:
                 stuck = unstirred >= _LENIENT_FACTOR * limit
             if stuck:
                 return "stuck", f"it was stuck in the script for {still:.0f} s.\n{beat.stack}"
-        elif worker.status is Status.MEMBER and beat.generation < generation:
-            if min(still, worker.heard - planned_at) >= self.heartbeat_limit:
-                return "unreachable", f"it could not get out of a transfer.\n{beat.stack}"
+        elif (
+            worker.status is Status.MEMBER
+            and beat.generation < generation
+            and min(still, worker.heard - planned_at) >= self.heartbeat_limit
+        ):
+            return "unreachable", f"it could not get out of a transfer.\n{beat.stack}"
         return None
 
     def jammed(self, members: Sequence[Worker], generation: int, stepped: bool) -> bool:

@@ -15,6 +15,7 @@ from surefoot.storage import Storage
 from surefoot.supervision import messages as m
 
 _RETRY_EVERY = 1.0
+_FENCE_EVERY = 10.0  # or an attempt that saves nothing would never learn of its successor
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Keeper:
         self._claimed = self._shut_out = False
         self._wanted: m.Published | None = None
         self._published: m.Published | None = None
+        self._fenced_at = 0.0
         self._newest = ""
         self._invalid: list[tuple[str, str]] = []
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
@@ -110,6 +112,7 @@ class Keeper:
             return self._shut(Superseded())
         if mine not in attempts:  # writing would only fill the folder under a lost mount
             raise FileNotFoundError(f"the job's files are no longer at {job.url}")
+        self._fenced_at = time.monotonic()
         return True
 
     def _shut(self, why: Superseded | Unshared) -> bool:
@@ -120,8 +123,9 @@ class Keeper:
     def _try_publishing(self) -> None:
         wanted = self._wanted
         try:
-            if (wanted is not self._published or not self._claimed) and self._may_write():
-                if wanted is not None:
+            due = not self._claimed or time.monotonic() - self._fenced_at >= _FENCE_EVERY
+            if (due or wanted is not self._published) and self._may_write():
+                if wanted is not None and wanted is not self._published:
                     catalog.write_artifacts(self._job, wanted.artifacts)
                 self._published, self.problem = wanted, ""
         except Exception as error:  # each kind of storage has errors of its own
