@@ -13,7 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.jobs.reports import Launch
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause
-from surefoot_actors.environment import worker_environment
+from surefoot.workers.packages import NotInstalled
+from surefoot_actors.environment import Environments
 from surefoot_actors.worker import WorkerActor
 
 _POLL_SECONDS = 30.0
@@ -21,7 +22,7 @@ _POLL_SECONDS = 30.0
 
 @dataclass
 class _Handle:
-    actor: Any
+    actor: Any = None  # until its packages are installed
     posted: int = 0  # the number of its last batch
     mail: list[m.Message] = field(default_factory=list)  # from number `first` on
     first: int = 0
@@ -34,24 +35,27 @@ class RayFleet:
         self,
         launch: Launch,
         exited: Callable[[str, Cause, str], None],
-        cannot_start: Callable[[str, str], None],
+        cannot_start: Callable[[str, NotInstalled], None],
     ) -> None:
         self._launch = launch
         self._exited = exited
         self._cannot_start = cannot_start
+        self._environments = Environments(launch)
         self._handles: dict[str, _Handle] = {}
 
     def start(self, worker: str, node: str) -> None:
-        spec = self._launch.spec
-        actor = WorkerActor.options(  # type: ignore[attr-defined]
+        self._handles[worker] = handle = _Handle()
+        handle.watcher = asyncio.ensure_future(self._watch(worker, node))
+
+    async def _run(self, worker: str, node: str) -> None:
+        spec, environment = self._launch.spec, await self._environments.on(node)
+        self._handles[worker].actor = actor = WorkerActor.options(  # type: ignore[attr-defined]
             num_cpus=spec.resources.cpu or 1,
             num_gpus=spec.resources.gpu or 0,
-            runtime_env=worker_environment(self._launch),
+            runtime_env=environment,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         ).remote()
-        running = actor.run.remote(self._launch, worker, ray.get_runtime_context().current_actor)
-        self._handles[worker] = handle = _Handle(actor)
-        handle.watcher = asyncio.ensure_future(self._watch(worker, running))
+        await actor.run.remote(self._launch, worker, ray.get_runtime_context().current_actor)
 
     def send(self, worker: str, message: m.Message) -> None:
         if handle := self._handles.get(worker):
@@ -59,7 +63,11 @@ class RayFleet:
             handle.arrived.set()
 
     def kill(self, worker: str) -> None:
-        if handle := self._handles.get(worker):
+        if (handle := self._handles.get(worker)) and handle.actor is None:
+            assert handle.watcher is not None
+            # Soon and not now: a task that is cancelled before it begins would report no exit.
+            asyncio.get_running_loop().call_soon(handle.watcher.cancel)
+        elif handle:
             self.send(worker, m.Leave())  # for one on a frozen node, should it wake
             # `ray.kill` waits for the cluster's answer.
             asyncio.get_running_loop().run_in_executor(None, ray.kill, handle.actor)
@@ -83,12 +91,14 @@ class RayFleet:
                 await asyncio.wait_for(handle.arrived.wait(), _POLL_SECONDS)
         return list(handle.mail)
 
-    async def _watch(self, worker: str, running: Any) -> None:
+    async def _watch(self, worker: str, node: str) -> None:
+        cause: Cause = "refused"
+        why = "its packages were not installed."
         try:
-            await running
-        except exceptions.RuntimeEnvSetupError as error:
-            self._cannot_start(worker, str(error))
-            cause, why = _explain(error)
+            with suppress(asyncio.CancelledError):
+                await self._run(worker, node)
+        except NotInstalled as error:
+            self._cannot_start(worker, error)
         except exceptions.RayError as error:
             cause, why = _explain(error)
         self.kill(worker)  # it may only be out of reach

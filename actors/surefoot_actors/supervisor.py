@@ -9,6 +9,7 @@ import ray
 from surefoot.jobs.reports import Launch, Orders, Report
 from surefoot.supervision import messages as m
 from surefoot.supervision.supervisor import TICK, Supervisor
+from surefoot.workers.packages import NotInstalled
 from surefoot_actors.fleet import RayFleet
 
 
@@ -30,9 +31,9 @@ class SupervisorActor:
     async def poll(self, worker: str, received: int) -> list[m.Message]:
         return await self._fleet.mail(worker, received)
 
-    def _cannot_start(self, worker: str, details: str) -> None:
-        summary = "The packages under `pip` could not be installed."
-        self._core.hear(worker, [m.Failed(summary, details, joining=True)])
+    def _cannot_start(self, worker: str, error: NotInstalled) -> None:
+        summary = f"The packages under `pip` could not be installed: {error.cause}"
+        self._core.hear(worker, [m.Failed(summary, str(error), joining=True)])
 
     async def _keep_ticking(self) -> None:
         try:
