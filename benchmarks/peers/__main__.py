@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
@@ -130,6 +131,7 @@ def main() -> int:
         python_of(peer)
     if options.install:
         return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that nothing is left running
     results, problems = measure(cases, options)
     summaries = [found for row in rows if (found := report.summarise(row, results))["systems"]]
     setting = f"Workers: {options.workers}, on {describe_machine(options.gpus)}"

@@ -65,6 +65,8 @@ ROWS = [
             model, _SAVERS, {"memory-copy": 2}, once=True)
         for model in ("mlp", "mlp-24m")
     ),
+    Row("checkpoint", "Delay of the next step, background work included", "ms", trials.checkpoint,
+        "delay", "mlp-24m", _SAVERS, once=True),
     *(
         Row("memory", "Peak memory per worker", "MB", trials.memory, "peak", model, _PAIR, _LEAN,
             once=True)

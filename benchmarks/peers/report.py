@@ -75,5 +75,5 @@ def unequal_work(results: Results) -> list[str]:
     return [
         f"The systems' losses on {model} differ, so their work does: {found}"
         for model, found in losses.items()
-        if not max(found.values()) - min(found.values()) < 1e-4
+        if not all(abs(loss - min(found.values())) < 1e-4 for loss in found.values())
     ]

@@ -140,9 +140,11 @@ def checkpoint(bench: Bench) -> Figures:
         for before, after in pairwise(step for step in run.steps if step.pid == pid):
             gaps[after.index] = max(gaps[after.index], after.began - before.ended)
     usual = median(gap for index, gap in gaps.items() if index % every)
+    took = durations(run.steps)
+    after_saves = range(2 * every, (saves + 2) * every, every)  # the first save also allocates
     return {
-        # The first save also allocates.
-        "blocked": median(gaps[every * save] for save in range(2, saves + 2)) - usual,
+        "blocked": median(gaps[index] for index in after_saves) - usual,
+        "delay": median(took[index] - took[index - 1] for index in after_saves),
         "first_blocked": gaps[every] - usual,
         "peak": max(step.peak_bytes for step in run.steps),
     }

@@ -52,10 +52,8 @@ def test_a_script_gets_every_variable_that_torchrun_sets(tmp_path):
     run(tmp_path, script.read_text(), 2, kind="torchrun", env={"OUT": str(tmp_path)})
     ours = [json.loads((tmp_path / rank).read_text()) for rank in "01"]
     for real, own in zip(theirs, ours, strict=True):
-        # What torch and its libraries set for themselves as they load.
-        names = {
-            n for n in real.keys() - outer.keys() if not n.startswith(("KMP", "TORCHINDUCTOR"))
-        }
+        on_import = ("KMP", "TORCHINDUCTOR")  # torch and its libraries set these for themselves
+        names = {name for name in real.keys() - outer.keys() if not name.startswith(on_import)}
         assert names <= own.keys()
         same = {name for name in names if name.endswith(("RANK", "SIZE", "NAME", "THREADS"))}
         assert {name: own[name] for name in same} == {name: real[name] for name in same}

@@ -1,0 +1,59 @@
+"""The peer benchmark's arithmetic, and that it still runs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.peers import report, trials
+from benchmarks.peers.measures import ROWS
+from benchmarks.peers.report import Case
+from benchmarks.peers.runs import Step
+
+
+def test_throughput_counts_a_repeated_step_once_and_a_shrunken_one_in_part():
+    ends = [(0, 1, 1), (0, 1.1, 1), (1, 2, 1), (0, 5, 1), (1, 6, 1), (2, 7, 0.5), (3, 11, 1)]
+    steps = [Step(1, index, 0, ended, 0, part, 0, False) for index, ended, part in ends]
+    assert trials.throughput(steps, 0, 10) == 2.5 / 10
+
+
+def test_targets_are_judged_on_medians_in_the_right_direction():
+    def judged(figure, values):
+        row = next(row for row in ROWS if row.figure == figure)
+        results = {
+            Case(row.trial.__name__, row.model, system): [{figure: value} for value in runs]
+            for system, runs in values.items()
+        }
+        systems = report.summarise(row, results)["systems"]
+        return {system: entry.get("met") for system, entry in systems.items()}
+
+    stalls = {"surefoot": [0.3, 0.1, 9], "torchft": [0.5], "torchrun": [5]}
+    assert judged("stall", stalls) == {"surefoot": None, "torchft": False, "torchrun": True}
+    kept = {"surefoot": [0.84], "torchft": [0.9], "torchrun": [0.6]}
+    assert judged("kept", kept) == {"surefoot": False, "torchft": False, "torchrun": True}
+
+
+@pytest.mark.parametrize(("loss", "problems"), [(2.30001, 0), (2.301, 1), (float("nan"), 1)])
+def test_systems_whose_losses_differ_are_reported(loss, problems):
+    losses = {"surefoot": 2.3, "torchrun": loss}
+    results = {Case("steady", "mlp", system): [{"loss": losses[system]}] for system in losses}
+    assert len(report.unequal_work(results)) == problems
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_a_quick_run_beside_torchrun(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.peers", "--quick", "--cpu", "--models", "mlp"]
+    command += ["--measures", "step", "kill", "--systems", "surefoot", "torchrun"]
+    command += ["--json", tmp_path / "all.json", "--chart", tmp_path / "chart.svg"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    step, _, redone = json.loads((tmp_path / "all.json").read_text())["rows"]
+    assert step["systems"]["torchrun"]["ratio"] > 0
+    assert {name: entry["median"] for name, entry in redone["systems"].items()} == {
+        "surefoot": 0,
+        "torchrun": 3,
+    }
+    assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}g")) == 3
