@@ -25,10 +25,12 @@ COPY platform /tmp/source/platform
 COPY actors /tmp/source/actors
 COPY api /tmp/source/api
 COPY dashboard /tmp/source/dashboard
+COPY examples/demo /tmp/source/examples/demo
 RUN pip install --no-cache-dir --constraint /tmp/constraints.txt '/tmp/source[postgres,s3]' \
     && rm -rf /tmp/source
 
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries there, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000
 WORKDIR /home/surefoot
 EXPOSE 8470
