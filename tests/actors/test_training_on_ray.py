@@ -4,6 +4,7 @@ import pytest
 
 from surefoot.checkpoints import catalog
 from tests.support import mlp
+from tests.support.cases import OVER_GLOO
 from tests.support.clusters import RayCluster, alive, until
 from tests.support.jobs import Job, run
 from tests.support.ray_attempts import RayDriver
@@ -54,8 +55,9 @@ def test_a_grow_a_kill_and_a_shrink_change_no_bit(ray, tmp_path, digest):
 FAULTS = """
 from surefoot.checkpoints import catalog
 from surefoot.training.errors import Interrupted
+from surefoot.training.team import Team
 from surefoot.training.transport import Transport
-from surefoot.workers import elastic
+from surefoot.workers import elastic, network
 
 def at(index):
     return "step" in globals() and step.index == index
@@ -87,8 +89,9 @@ def during_checkpoint(job, path, data):
 
 after(Transport, "all_reduce", mid_reduction)
 after(Transport, "all_to_all", mid_reduction)
+after(Team, "gather", mid_reduction)  # in shared memory: the others have begun to add up
 after(elastic, "gather_bytes", finished_on_some)
-after(elastic, "broadcast_bytes", during_join)
+after(network, "broadcast_bytes", during_join)
 after(catalog, "write_file", during_checkpoint)
 """
 EVERY_POINT = mlp.script(
@@ -111,11 +114,10 @@ POINTS = {
 }
 
 
-@pytest.mark.parametrize(("exact", "on_ray"), [(True, True), (False, False)])
-def test_a_fault_at_each_point_of_a_step_applies_each_step_once(
-    ray, tmp_path, digest, exact, on_ray
-):
-    more = {"begin": ray.begin} if on_ray else {}
+@pytest.mark.parametrize("env", [{}, OVER_GLOO], ids=["shared memory", "gloo"])
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_fault_at_each_point_of_a_step_applies_each_step_once(ray, tmp_path, digest, exact, env):
+    more = {"env": env} | ({"begin": ray.begin} if exact == bool(env) else {})
     stops = [3, 5, 7, 8, 9]
     with Job(
         tmp_path, EVERY_POINT, 3, stops, exact=exact, checkpoint={"every_steps": 10}, **more

@@ -32,8 +32,15 @@ class Verdict:
 
 
 def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
+    if spec.sync.periodic:
+        return Verdict(
+            False,
+            f"With sync: {spec.sync.method} the result depends on the pool by design. To check "
+            "the script itself, add --set sync=allreduce.",
+        )
     changes = {
         "exact": True,
+        "compress": None,
         "workers": Workers(min=1, max=2),
         "checkpoint": CheckpointPolicy(every=None),
         "resources": spec.resources.model_copy(

@@ -10,13 +10,12 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 from surefoot.checkpoints import catalog
 from surefoot.jobs.reports import Launch
-from surefoot.storage import Storage
+from surefoot.storage import NotShared, Storage
 from surefoot.supervision import messages as m
-from surefoot.training.errors import TrainingError
 from surefoot.training.pulse import Pulse
 from surefoot.training.script import describe_failure
 from surefoot.workers import process
@@ -99,10 +98,7 @@ class Worker:
         try:
             archive = job.read(catalog.CODE)
         except FileNotFoundError:
-            raise TrainingError(
-                f"This node cannot see the job's files at {job.url}. All nodes must share the "
-                "server's storage: mount that folder on each, or use --storage s3://..."
-            ) from None
+            raise NotShared("This node", job.url) from None
         except Exception as error:
             raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
         code = self.folder / "code"
@@ -122,10 +118,13 @@ class Worker:
         faulty = (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)) or (
             "CUDA" in summary and any(sign in summary for sign in FAULTY_MACHINE)
         )
+        blame: Literal["script", "node", "storage"] = "node" if faulty else "script"
+        if isinstance(error, NotShared):
+            blame, summary = "storage", str(error)
         print(traceback, end="")
         self.capture.flush()
         summary, traceback = self.mask(summary), self.mask(traceback)
-        self.link.send(m.Failed(summary, traceback, "node" if faulty else "script", self.joining))
+        self.link.send(m.Failed(summary, traceback, blame, self.joining))
 
     def _exit(self) -> NoReturn:
         try:

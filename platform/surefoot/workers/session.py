@@ -58,6 +58,7 @@ class WorkerSession(Session):
         self._duty: Call | None = None  # the others wait while this worker acts as the leader
         self._waited = False
         self._streaming = False
+        self._line = ""  # of the numbered call in progress
         self._boundary_rounds = 0
         self._generation_shown = 0
         self._gauge = Gauge(self.pulse)
@@ -82,7 +83,7 @@ class WorkerSession(Session):
     def enter(self, call: str, line: str, stream: Source | None = None) -> bytes | None:
         self.settle()
         number, self._calls, self._waited = self._calls, self._calls + 1, False
-        self._streaming = stream is not None
+        self._streaming, self._line = stream is not None, line
         self.state.position.call = number
         while not self.live:
             holding = self._pending is not None or self._origin is not None
@@ -167,13 +168,13 @@ class WorkerSession(Session):
             self._link.send(m.Entry(len(self.state.journal) - 1, entry))
 
     def before_step(self, opening: Call | None) -> None:
-        team, position = self.team, self.state.position
+        team, position, onward = self.team, self.state.position, Call("the next step", self._line)
         if opening is not None:
             self.agree(opening)
         elif team.size > 1 and guards.replica_check_due(position.step):
-            self._compare(Call("the next step"), guards.fingerprints(self.replicas.centre()))
+            self._compare(onward, guards.fingerprints(self.replicas.centre()))
         elif team.rounds == self._boundary_rounds:  # a request to park travels in a round
-            self.agree(Call("the next step"))
+            self.agree(onward)
         self._lead_if_first()
         if self.chores.checkpoint_due():
             with self.replicas.at_centre():

@@ -1,0 +1,124 @@
+"""The codec, and the stored form that every later release must open."""
+
+import json
+import math
+import shutil
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from surefoot.checkpoints import catalog, snapshot
+from surefoot.checkpoints.codec import Encoder, UnsupportedState, pack, unpack
+from surefoot.checkpoints.snapshot import Snapshot
+from tests.support.cases import assert_close, reference, script
+from tests.support.jobs import Job
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+
+PLAIN = [
+    None,
+    [True, 2**80, -0.0, "é\ud800", b"\0\xff", b"", 1 - 2j, range(1, 9, 2)],
+    [math.inf, -math.inf, math.nan],
+    {(1, "a"): {2.5: frozenset([3])}, None: {4}, "tensor": [0, None, False]},
+    OrderedDict(b=1, a=(2,)),
+    Counter(a=2),
+    defaultdict(list, {1: [2]}),
+    deque([1, 2], maxlen=3),
+    [torch.Size([2, 3]), torch.bfloat16, torch.device("cpu"), Path("a/b")],
+    [np.float32(0.1), np.arange(6).reshape(2, 3).T, np.array(["ab", "c"]), np.zeros((0, 2))],
+]
+TENSORS = [
+    torch.tensor(1.5),
+    torch.zeros(0, 3),
+    torch.arange(6).view(2, 3).T,
+    torch.arange(10.0)[::3],
+    torch.ones(1).expand(2, 2),
+    torch.arange(24.0).view(1, 2, 3, 4).to(memory_format=torch.channels_last),
+    torch.tensor([True, False]),
+    torch.tensor([math.nan, 1], dtype=torch.bfloat16),
+    torch.tensor([1 + 2j]).conj(),
+    torch.eye(3).to_sparse(),
+]
+
+
+@pytest.mark.parametrize("value", PLAIN, ids=lambda value: type(value).__name__)
+def test_a_value_comes_back_with_its_types(value):
+    assert repr(unpack(pack(value, "it"))) == repr(value)
+
+
+@pytest.mark.parametrize("tensor", TENSORS)
+def test_a_tensor_comes_back(tensor):
+    torch.testing.assert_close(unpack(pack(tensor, "it")), tensor, rtol=0, atol=0, equal_nan=True)
+
+
+def test_ties_and_memory_order_are_kept():
+    images = TENSORS[5]
+    first, second, row = unpack(pack([images, images.detach(), images[0, 0]], "it"))
+    assert first is second and first.stride() == images.stride()
+    assert torch.equal(row, images[0, 0])
+
+
+@pytest.mark.parametrize("value", [print, object(), np.array([None]), defaultdict(lambda: 0)])
+def test_anything_else_is_refused_by_its_path(value):
+    with pytest.raises(UnsupportedState, match=r"run.state\['a'\]\[1\] is a"):
+        pack({"a": [0, value]}, "run.state")
+
+
+def test_a_copy_is_safe_from_later_steps_and_splits_into_shards(monkeypatch):
+    monkeypatch.setattr(snapshot, "SHARD_BYTES", 100)
+    live, encoder = [torch.full((20,), float(n)) for n in range(23)], Encoder(copy=True)
+    taken = Snapshot({"all": encoder.encode(live, "all")}, encoder.tensors)
+    for tensor in live:
+        tensor.zero_()
+    files = dict(taken.files())
+    assert len(files) == 13 and json.loads(files["state.json"])
+    assert [int(t[0]) for t in Snapshot.from_files(files.values()).part("all")] == list(range(23))
+
+
+# Stopped at step 7 of 10, in its second loop. It holds each kind of state that the format has.
+SETUP = """
+x, y = torch.linspace(-1, 1, 120).view(20, 3, 2), torch.linspace(0, 1, 60).view(20, 3, 1)
+model = nn.GRU(2, 1, batch_first=True)
+for number, parameter in enumerate(model.parameters()):
+    nn.init.constant_(parameter, 0.1 * number - 0.1)
+opt = torch.optim.Adam(model.parameters(), lr=0.05)
+schedule = torch.optim.lr_scheduler.MultiStepLR(opt, [3, 8])
+"""
+TRAIN = """
+def loss_fn(batch, state):
+    outputs, state = model(batch[0], state)
+    return {"loss": F.mse_loss(outputs, batch[1]), "carry": state}
+
+run.track(model=model, opt=opt, schedule=schedule)
+data, cut = TensorDataset(x, y), dict(batch_size=4, micro_batch_size=2, contiguous=True)
+for epoch in range(2):
+    for step in run.steps(data, epochs=1, **cut):
+        opt.zero_grad(); step.backward(loss_fn, carry=True); opt.step(); schedule.step()
+        run.state[epoch, "last"] = step.index
+        if step.index == 1 and run.is_leader:
+            (run.output_dir / "note.txt").write_text("kept")
+    run.log(**run.evaluate(data, loss_fn, carry=True, **cut))
+assert run.state == {(0, "last"): 4, (1, "last"): 9}
+"""
+REFERENCE = """
+for epoch in range(2):
+    state = None
+    for t in range(5):
+        outputs, state = model(x[t::5], state)
+        opt.zero_grad(); F.mse_loss(outputs, y[t::5]).backward(); opt.step(); schedule.step()
+        state = state.detach()
+"""
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    with Job(tmp_path, script(SETUP, TRAIN), 2) as job:
+        shutil.copytree(FORMAT_1, job.storage.url, dirs_exist_ok=True)
+        assert [(m.format, m.step) for m in catalog.list_checkpoints(job.storage)] == [(1, 7)]
+        job.resume(2)
+        job.succeed()
+    assert [event.step for event in job.events("resumed")] == [7]
+    assert job.artifact("note.txt") == b"kept"
+    assert_close(job.load(), reference(SETUP, REFERENCE))

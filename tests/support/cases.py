@@ -1,0 +1,119 @@
+"""A training case: one script, tried on several pools and through upsets, against plain PyTorch.
+
+`setup` builds the data and the model in float64, and may define `result()`. `train` is the loop with
+Surefoot, and `plain` the same training without it.
+"""
+
+import random
+import textwrap
+import zlib
+
+import torch
+
+from tests.support.jobs import Job, run
+
+OVER_GLOO = {"SUREFOOT_SHARED_MEMORY": "0"}
+
+_HEAD = """
+import copy, math, os, random
+import numpy as np, torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+torch.set_default_dtype(torch.float64)
+torch.manual_seed(5)
+
+def result():
+    return model.state_dict()
+
+def batches(*tensors, size, epochs=1):
+    return list(zip(*(tensor.split(size) for tensor in tensors))) * epochs
+"""
+_INIT = "import surefoot\nfrom faults import die_once, once\nrun = surefoot.init()\n"
+_TAIL = "\nif run.is_leader:\n    torch.save(result(), run.output_dir / 'model.pt')\n"
+
+# 40 samples and a small network, for cases that are not about either.
+REGRESSION = """
+x = torch.randn(40, 4)
+y = x.sum(1, keepdim=True).sin()
+data = TensorDataset(x, y)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+def loss_fn(batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+"""
+
+
+def join(*parts):
+    return "\n".join(textwrap.dedent(part) for part in parts)
+
+
+def script(*parts):
+    return join(_INIT, _HEAD, *parts, _TAIL)
+
+
+def reference(*parts):
+    names = {}
+    try:
+        exec(join(_HEAD, *parts), names)
+        return names["result"]()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 100)
+
+
+def disturbed(folder, text, steps, **spec):
+    """Succeeds through a grow, a kill, a resize, a pause and a total loss, in a seeded order."""
+    chance = random.Random(zlib.crc32(text.encode()))
+    acts = [_kill_one, _resize, _pause, _kill_all]
+    chance.shuffle(acts)
+    acts.insert(0, lambda job, _: job.resize(3))
+    stops = sorted(chance.sample(range(1, steps), min(len(acts), steps - 1)))
+    spec.setdefault("env", chance.choice([{}, OVER_GLOO]))
+    spec.setdefault("checkpoint", {"every_steps": 2})
+    with Job(folder, text, 1, stops, **spec) as job:
+        for step, act in zip(stops, acts, strict=False):
+            job.run_to(step)
+            act(job, chance)
+        job.succeed()
+    return job
+
+
+def _kill_one(job, chance):
+    job.kill(chance.choice(job.report.workers))
+
+
+def _kill_all(job, _):
+    job.kill(*job.report.workers)
+
+
+def _resize(job, _):
+    job.resize(2 if len(job.report.workers) == 3 else 3)
+
+
+def _pause(job, chance):
+    assert job.stop().phase == "stopped", job.story()
+    job.resume(chance.choice([2, 3]))
+
+
+def check(folder, setup, train, plain=None, *, steps, tolerance=1e-9, **spec):
+    """Without `plain`, the run on one worker is the reference. Returns that job."""
+    text = script(setup, train)
+    alone = run(folder, text, 1, exact=True, **spec)
+    upset = disturbed(folder, text, steps, exact=True, **spec)
+    assert alone.report.step == steps
+    assert upset.report.digest == alone.report.digest, upset.story()
+    expected = alone.load() if plain is None else reference(setup, plain)
+    env = OVER_GLOO if upset.launch.spec.env != OVER_GLOO else {}
+    for job in (alone, upset, run(folder, text, 3, env=env, **spec)):
+        assert_close(job.load(), expected, tolerance)
+    return alone
+
+
+def failure(folder, *parts, workers=2, **spec):
+    with Job(folder, script(*parts), workers, **spec) as job:
+        job.fail()
+    return job
