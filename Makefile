@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all lint bench
 
 install: .venv/.installed
 
@@ -18,6 +18,9 @@ test: install
 
 test-all: install
 	$(BIN)/pytest $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import typer
 
 
 def demo(
-    steps: Annotated[int, typer.Option(min=40, help="How long to train.")] = 1200,
+    steps: Annotated[int, typer.Option(min=200, help="How long to train.")] = 1200,
     keep: Annotated[bool, typer.Option("--keep", help="Leave the server up until Ctrl-C.")] = False,
 ) -> None:
     """Train a small transformer through a grow, a kill and a shrink, and check the result."""
