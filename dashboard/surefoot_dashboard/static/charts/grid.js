@@ -186,11 +186,12 @@ class Card {
     const { view, failures } = this.#charts;
     const lines = this.#lines;
     const broken = brokenMarks(lines, 2);
+    const rangemode = isSystem(this.name) ? "tozero" : "normal";
     return {
       traces: [...lines.flatMap((line) => traces(line)), ...broken.marks],
       layout: {
         xaxis: xAxis(view.axis, view.zoom[view.axis] ?? extent(lines), width),
-        yaxis: yAxis(lines, { log: this.#log ?? view.log, trim: view.trim }),
+        yaxis: yAxis(lines, { log: this.#log ?? view.log, trim: view.trim }, { rangemode }),
         shapes: failureLines(failures.map((failure) => failure[view.axis]).filter(Number.isFinite)),
         ...broken.layout,
       },

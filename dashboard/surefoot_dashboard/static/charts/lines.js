@@ -11,8 +11,12 @@ const TICKS = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 90
   .concat([1, 2, 3, 6, 12].map((hours) => hours * 3600))
   .concat([1, 2, 7, 14, 28, 364].map((days) => days * 86400));
 
+/** plotly's own arithmetic overflows near the ends of a double's range. */
+export const drawable = (y) => Math.abs(y) < 1e200;
+const flushed = (y) => (Math.abs(y) < 1e-200 ? 0 : y);
+
 /** An exponential moving average, corrected so that it does not start from zero. */
-export function smooth(values, weight) {
+function smooth(values, weight) {
   let [sum, total] = [0, 0];
   return values.map((value) => {
     sum = weight * sum + (1 - weight) * value;
@@ -27,11 +31,11 @@ export function toLine(source, curve, axisName, smoothing) {
   const pointsOf = (columns) =>
     columns.value.map((value, i) => ({
       x: columns[axisName][i] - shift,
-      y: Number(value),
+      y: flushed(Number(value)),
       step: columns.step[i],
       time: columns.time?.[i],
     }));
-  const finite = ({ y }) => Number.isFinite(y);
+  const finite = ({ y }) => drawable(y);
   const all = pointsOf(curve);
   const points = all.filter(finite);
   const typical = curve.means ? pointsOf(curve.means).filter(finite) : points;
@@ -113,7 +117,8 @@ export function xAxis(axisName, [from, to], width) {
 export function yAxis(lines, { log, trim }, more = {}) {
   const all = lines.flatMap(({ typical }) => typical.map(({ y }) => y));
   const logarithmic = log && all.some((y) => y > 0);
-  const options = { type: logarithmic ? "log" : "linear", tickformat: ".5~g", nticks: 6, ...more };
+  const ticks = { tickformat: ".5~g", ticksuffix: " ", nticks: 6 };
+  const options = { type: logarithmic ? "log" : "linear", ...ticks, ...more };
   if (trim && all.length > FEW) {
     const sorted = (logarithmic ? all.filter((y) => y > 0).map(Math.log10) : all).sort(
       (a, b) => a - b,

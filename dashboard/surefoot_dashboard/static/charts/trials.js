@@ -3,7 +3,7 @@
 import { $, offer, render } from "../lib/dom.js";
 import { number } from "../lib/format.js";
 import { drawn } from "../lib/sweeps.js";
-import { brokenMarks, extent, toLine, traces, valuesAt, xAxis, yAxis } from "./lines.js";
+import { brokenMarks, drawable, extent, toLine, traces, valuesAt, xAxis, yAxis } from "./lines.js";
 import { axis, colour, Plot, plain } from "./plot.js";
 
 const MOST_CURVES = 60;
@@ -87,7 +87,7 @@ export class TrialCharts {
   #buildEffect() {
     const name = this.#param.value;
     const space = this.#sweep.spec.search.params[name];
-    const trials = this.#ranked.filter(({ value }) => typeof value === "number").reverse();
+    const trials = this.#ranked.filter(({ value }) => value !== null && drawable(value)).reverse();
     const listed = Array.isArray(space) && space.map((choice) => JSON.stringify(choice));
     const place = (value) => (listed ? listed.indexOf(JSON.stringify(value)) : value);
     const ticks = listed && {

@@ -40,7 +40,11 @@ export function showEvents(events, most) {
   );
   render(
     $("#events"),
-    h("div.card", table(columns, rows, { key: ({ id }) => id }), matching.length > most && more),
+    h(
+      "div.card",
+      table(columns, rows, { key: ({ id }) => id, stacks: true }),
+      matching.length > most && more,
+    ),
   );
 }
 

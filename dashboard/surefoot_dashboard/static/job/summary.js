@@ -2,7 +2,7 @@
 
 import { api, report, resolved } from "../lib/api.js";
 import { $, h, on, render } from "../lib/dom.js";
-import { count, counted, duration, NONE, number, withoutColour } from "../lib/format.js";
+import { count, counted, duration, number, withoutColour } from "../lib/format.js";
 import {
   compareLink,
   isActive,
@@ -33,7 +33,7 @@ export function showSummary(job, history) {
 }
 
 function figures(job, { recoveries, redone, lost }) {
-  const rate = job.state === "running" ? latest(job, "sys/samples_per_second") : null;
+  const rate = latest(job, "sys/samples_per_second");
   const slow = job.workers.filter(isStraggler).map(({ id }) => id);
   const total = job.total_steps ? h("small", ` / ${count(job.total_steps)}`) : null;
   return [
@@ -44,8 +44,12 @@ function figures(job, { recoveries, redone, lost }) {
       minor(`${wantedWorkers(job)} wanted`),
       slow.length > 0 && minor(h("a.warn", { href: "#workers" }, `Straggling: ${slow.join(", ")}`)),
     ),
-    figure("Loss", number(latest(job, "loss"))),
-    figure("Throughput", rate === null ? NONE : number(rate, 3), minor("samples per second")),
+    figure("Loss", number(latest(job, "loss")), minor("latest")),
+    figure(
+      "Throughput",
+      number(rate, 3),
+      minor(job.state === "running" || !rate ? "samples per second" : "samples per second, last"),
+    ),
     figure(
       "Recoveries",
       count(recoveries),

@@ -92,7 +92,10 @@ export function showWorkers(job, history) {
     "ul.key",
     ACTIVITIES.map(([name, tone]) => h("li", swatch(tone), name)),
   );
-  render($("#workers"), card("Workers", table(columns, rows, { key: ({ id }) => id }), key));
+  render(
+    $("#workers"),
+    card("Workers", table(columns, rows, { key: ({ id }) => id, stacks: true }), key),
+  );
 }
 
 export async function showSpeedup(job) {

@@ -1,6 +1,6 @@
 // The pieces that several pages show.
 
-import { $, h, say } from "./dom.js";
+import { $, h, on, say } from "./dom.js";
 import { ago, epoch, moment, NONE } from "./format.js";
 
 export const badge = (label, tone = label) => h("span.badge", { "data-tone": tone }, label);
@@ -35,9 +35,10 @@ export const jobLink = (id, name) => h("a.name", { href: `/jobs/${id}`, title: n
 
 /**
  * Each column is {title, cell(row), style, sort}. `sorted` is a column's `sort`, after a "-" if
- * descending; a click on a heading is for the page to handle.
+ * descending; a click on a heading is for the page to handle. With `stacks`, a narrow window
+ * shows each row as a block, where it would otherwise scroll sideways.
  */
-export function table(columns, rows, { key, sorted = "" } = {}) {
+export function table(columns, rows, { key, sorted = "", stacks = false } = {}) {
   const shown = columns.filter(Boolean);
   const heading = ({ title, style, sort }) => {
     const direction = { [sort]: "ascending", [`-${sort}`]: "descending" }[sorted];
@@ -49,10 +50,28 @@ export function table(columns, rows, { key, sorted = "" } = {}) {
     h(
       "tr",
       { "data-key": key?.(row) },
-      shown.map(({ cell, style }) => h("td", { class: style }, [cell(row) ?? NONE])),
+      shown.map(({ title, cell, style }) =>
+        h("td", { class: style, "data-title": title }, [cell(row) ?? NONE]),
+      ),
     );
   const head = h("thead", h("tr", shown.map(heading)));
-  return h("div.scroll", h("table", head, h("tbody", rows.map(line))));
+  return h("div.scroll", h(stacks ? "table.stacks" : "table", head, h("tbody", rows.map(line))));
+}
+
+/** Buttons that turn a list's pages. `cursors` has one for each page after the first. */
+export function pager(cursors, next) {
+  const turn = (label, to, able) =>
+    h("button", { type: "button", "data-turn": to, disabled: !able }, label);
+  if (!next && !cursors.length) return null;
+  return [turn("Previous", "back", cursors.length), turn("Next", next ?? "", next)];
+}
+
+export function handlePager(root, cursors, turned) {
+  on(root, "click", "[data-turn]", ({ dataset: { turn } }) => {
+    if (turn === "back") cursors.pop();
+    else if (cursors.at(-1) !== turn) cursors.push(turn);
+    turned();
+  });
 }
 
 export const facts = (pairs) =>

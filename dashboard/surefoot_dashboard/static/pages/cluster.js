@@ -101,7 +101,10 @@ function queue(waiting) {
     { title: "Needs", style: "number", cell: (job) => counted(job.workers, "worker") },
     { title: "Why it waits", style: "grow text", cell: (job) => job.reason },
   ];
-  const rows = table(columns, waiting.slice(0, MOST_WAITING), { key: (job) => job.job_id });
+  const rows = table(columns, waiting.slice(0, MOST_WAITING), {
+    key: (job) => job.job_id,
+    stacks: true,
+  });
   const order =
     waiting.length > MOST_WAITING
       ? `The next ${MOST_WAITING} to start`

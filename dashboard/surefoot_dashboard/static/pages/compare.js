@@ -78,13 +78,11 @@ function show() {
     },
     { title: "State", cell: ({ job }) => [stateBadge(job), minor(steps(job))] },
     ...differing,
-    ...metrics
-      .slice(0, MOST_METRICS)
-      .map((name) => ({
-        title: name,
-        style: "number",
-        cell: ({ job }) => number(latest(job, name)),
-      })),
+    ...metrics.slice(0, MOST_METRICS).map((name) => ({
+      title: name,
+      style: "number",
+      cell: ({ job }) => number(latest(job, name)),
+    })),
     { title: "", style: "number", cell: remove },
   ];
   const note =

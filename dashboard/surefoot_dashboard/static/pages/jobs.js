@@ -14,7 +14,7 @@ import {
   wantedWorkers,
 } from "../lib/jobs.js";
 import { Refresher } from "../lib/live.js";
-import { empty, jobLink, minor, table, when } from "../lib/widgets.js";
+import { empty, handlePager, jobLink, minor, pager, table, when } from "../lib/widgets.js";
 
 const PAGE = 50;
 
@@ -23,7 +23,7 @@ const input = (name) => $(`#filters [name=${name}]`);
 const states = [...document.querySelectorAll("[name=state]")];
 const ticked = new Set();
 let sort = asked.get("sort") ?? "-created_at";
-let cursors = []; // of each page after the first, up to this one
+const cursors = [];
 let page;
 
 input("search").value = asked.get("search") ?? "";
@@ -105,20 +105,15 @@ function nothing() {
 
 function show() {
   const first = cursors.length * PAGE;
-  const turn = (label, to, able) =>
-    h("button", { type: "button", "data-turn": to, disabled: !able }, label);
   const footer = h(
     "footer",
     h(
       "span.muted",
       `${count(first + 1)}–${count(first + page.items.length)} of ${count(page.total)}`,
     ),
-    (page.next || cursors.length > 0) && [
-      turn("Previous", "back", cursors.length),
-      turn("Next", "on", page.next),
-    ],
+    pager(cursors, page.next),
   );
-  const rows = table(columns, page.items, { key: ({ id }) => id, sorted: sort });
+  const rows = table(columns, page.items, { key: ({ id }) => id, sorted: sort, stacks: true });
   render($("#jobs"), page.items.length ? h("div.card", rows, footer) : nothing());
   $("#compare").disabled = !ticked.size;
   render($("#compare"), ticked.size ? `Compare ${ticked.size}` : "Compare");
@@ -141,7 +136,7 @@ const list = new Refresher(async () => {
 }, 2);
 
 function startOver() {
-  cursors = [];
+  cursors.length = 0;
   const query = String(
     new URLSearchParams({ ...filters(), ...(sort !== "-created_at" && { sort }) }),
   );
@@ -155,11 +150,7 @@ on($("#jobs"), "click", "[data-sort]", ({ dataset }) => {
   sort = dataset.sort;
   startOver();
 });
-on($("#jobs"), "click", "[data-turn]", ({ dataset }) => {
-  if (dataset.turn === "back") cursors.pop();
-  else if (cursors.at(-1) !== page.next) cursors.push(page.next);
-  list.now();
-});
+handlePager($("#jobs"), cursors, () => list.now());
 on($("#jobs"), "change", "[type=checkbox]", ({ checked, value }) => {
   ticked[checked ? "add" : "delete"](value);
   show();

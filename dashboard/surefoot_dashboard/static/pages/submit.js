@@ -34,7 +34,7 @@ function edited() {
 }
 
 /** The line that an error is about, counted from 0: the one it names, or where its key is. */
-function lineOf({ field, message }) {
+function lineOf({ field = "", message }) {
   const named = message.match(/\bline (\d+)/);
   if (named) return named[1] - 1;
   const lines = spec.value.split("\n");
@@ -55,7 +55,8 @@ function selectLine(index) {
   spec.setSelectionRange(start, start + (lines[index]?.length ?? 0));
 }
 
-function showErrors(errors) {
+function showErrors(found) {
+  const errors = found.toSorted((a, b) => lineOf(a) - lineOf(b));
   const place = ({ field }) =>
     field ? (["code", "secrets"].includes(field) ? field : "spec") : "other";
   const item = (error) => {

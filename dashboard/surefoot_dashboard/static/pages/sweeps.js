@@ -1,14 +1,13 @@
 // The list of sweeps.
 
 import { api } from "../lib/api.js";
-import { $, h, on, render } from "../lib/dom.js";
+import { $, h, render } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { Refresher } from "../lib/live.js";
 import { aim, trialProgress, trialsOver } from "../lib/sweeps.js";
-import { badge, empty, minor, table, when } from "../lib/widgets.js";
+import { badge, empty, handlePager, minor, pager, table, when } from "../lib/widgets.js";
 
 const cursors = [];
-let next = null;
 
 const columns = [
   {
@@ -43,25 +42,21 @@ const columns = [
 
 const list = new Refresher(async () => {
   const page = await api("/sweeps", { query: { limit: 50, cursor: cursors.at(-1) } });
-  next = page.next;
-  const turn = (label, to, able) =>
-    h("button", { type: "button", "data-turn": to, disabled: !able }, label);
-  const paged = next || cursors.length > 0;
-  const footer =
-    paged && h("footer", turn("Previous", "back", cursors.length), turn("Next", "on", next));
+  const paged = pager(cursors, page.next);
+  const footer = paged && h("footer", paged);
   const help = h(
     "p",
     "A spec with a ",
     h("code", "search"),
     " section runs many trials, and finds the params that do best.",
   );
-  const rows = h("div.card", table(columns, page.items, { key: ({ id }) => id }), footer);
+  const rows = h(
+    "div.card",
+    table(columns, page.items, { key: ({ id }) => id, stacks: true }),
+    footer,
+  );
   render($("#sweeps"), page.items.length || paged ? rows : empty("No sweeps yet", help));
 }, 2);
 
-on($("#sweeps"), "click", "[data-turn]", ({ dataset }) => {
-  if (dataset.turn === "back") cursors.pop();
-  else if (cursors.at(-1) !== next) cursors.push(next);
-  list.now();
-});
+handlePager($("#sweeps"), cursors, () => list.now());
 list.now();
