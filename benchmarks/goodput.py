@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from surefoot.scheduling import model
-from surefoot.scheduling.pace import Pace
 from surefoot.scheduling.scheduler import schedule
 from surefoot.scheduling.steptime import SERIES, Sample
+from surefoot.scheduling.stopwatch import Stopwatch
 
 NODES, GPUS_EACH, MOST_WORKERS, OWNERS = 8, 8, 32, 8
 GPUS = NODES * GPUS_EACH
@@ -161,7 +161,7 @@ class Surefoot:
         self._rng = random.Random(seed)
         self._nodes = [model.Node(f"n{at}", 8 * GPUS_EACH, GPUS_EACH) for at in range(NODES)]
         self._jobs: dict[str, model.Job] = {}
-        self._paces: dict[str, Pace] = {}
+        self._stopwatches: dict[str, Stopwatch] = {}
 
     def __call__(self, now: float, runs: list[Run]) -> list[int]:
         jobs = [self._as_seen(now, run) for run in runs]
@@ -177,7 +177,7 @@ class Surefoot:
     def _as_seen(self, now: float, run: Run) -> model.Job:
         work = run.work
         if work.id not in self._jobs:
-            self._paces[work.id] = Pace()
+            self._stopwatches[work.id] = Stopwatch()
             shape, times = model.Shape.of(1, 1), {"queued_at": work.arrival, "since": now}
             return model.Job(work.id, work.id, work.owner, shape, 1, MOST_WORKERS, **times)
         job = self._jobs[work.id]
@@ -186,7 +186,7 @@ class Surefoot:
         true = (work.step(workers), 1 / work.micro_batches, work.sync(workers))
         sample = Sample(workers, 1, *(t * self._rng.lognormvariate(0, NOISE) for t in true))
         latest = {name: (now, value) for name, value in zip(SERIES, sample, strict=True)}
-        timing = self._paces[work.id].follow(latest, work.micro_batches, now)
+        timing = self._stopwatches[work.id].follow(latest, work.micro_batches, now)
         training = {}
         for node, count in job.assigned.items():
             training[node] = min(count, workers - sum(training.values()))
@@ -213,11 +213,11 @@ def compare(seeds: range, jobs: int, load: float) -> dict[str, list[Outcome]]:
     loads = [workload(seed, jobs, load) for seed in seeds]
     fixed = {
         rule: [simulate(work, first_come(*rule)) for work in loads]
-        for rule in itertools.product((0.5, 0.7, 0.9), (4, 8, 16, MOST_WORKERS))
+        for rule in itertools.product((0, 0.3, 0.5, 0.7, 0.9), (4, 8, 16, MOST_WORKERS))
     }
     best = min(fixed, key=lambda rule: mean_hours(fixed[rule]))
     return {
-        "fixed, one node each": [simulate(work, first_come(0, GPUS_EACH)) for work in loads],
+        "fixed, one node each": fixed[0, GPUS_EACH],
         "fixed, at least 50% efficient": fixed[0.5, MOST_WORKERS],
         "fixed, at least 70% efficient": fixed[0.7, MOST_WORKERS],
         f"fixed, best rule ({best[0]:.0%}, up to {best[1]})": fixed[best],

@@ -1,14 +1,16 @@
 """How long one scheduling decision takes for 1,000 jobs on 10,000 GPUs.
 
-Run: python benchmarks/scheduler.py
+Run: python benchmarks/scheduler.py [--quick]
 """
 
+import argparse
 import random
 import time
 from dataclasses import replace
 
 from surefoot.scheduling.model import ACCELERATOR_LABEL, Job, Node, Shape, Snapshot
 from surefoot.scheduling.scheduler import schedule
+from surefoot.scheduling.steptime import StepModel
 
 JOBS, GPUS, OWNERS = 1000, 10_000, 50
 KINDS = ("A100", "H100")
@@ -26,6 +28,8 @@ def make_jobs(rng: random.Random, mins: tuple[int, ...], gpus_each: int) -> list
     for at in range(JOBS):
         least, gpus = rng.choice(mins), min(gpus_each, rng.choice((1, 1, 1, 2)))
         shape = Shape.of(rng.choice((4, 8)), gpus, accelerator=rng.choice((None, None, *KINDS)))
+        useful = least * rng.choice((2, 4, 8, 16))
+        timing = StepModel(useful, ring=rng.random(), crowding=rng.random() / useful)
         jobs.append(
             Job(
                 id=f"j{at}",
@@ -37,6 +41,8 @@ def make_jobs(rng: random.Random, mins: tuple[int, ...], gpus_each: int) -> list
                 priority=rng.choice((0, 0, 0, 1, 2)),
                 queued_at=at,
                 since=at,
+                useful=useful,
+                timing=timing,
             )
         )
     return jobs
@@ -65,8 +71,11 @@ def measure(name: str, nodes: list[Node], jobs: list[Job]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only nodes of 8 GPUs")
+    quick = parser.parse_args().quick
     print(f"{'':<44} {'nodes':>6} {'waiting':>8} {'stopped':>8} {'CPU s':>8}")
-    for gpus_each in (8, 1):
+    for gpus_each in (8,) if quick else (8, 1):
         nodes = make_nodes(gpus_each)
         for load, mins in (("all fit", (1, 2, 4, 8)), ("overloaded", (1, 4, 8, 16, 64))):
             jobs = make_jobs(random.Random(0), mins, gpus_each)

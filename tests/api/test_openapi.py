@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from surefoot.jobs.reports import MetricPoint
 from tests.support.service import Api
 
@@ -18,9 +20,14 @@ CONFIG = """
 [[operations]]
 include-name = "DELETE /api/v1/jobs/{{id}}"
 parameters = {{ "path.id" = "{doomed}" }}
+
+[[operations]]
+include-path-regex = "/sweeps/"
+parameters = {{ "path.id" = "{sweep}" }}
 """
 
 
+@pytest.mark.slow
 def test_no_request_causes_a_server_error(api_home, postgres_url, tmp_path):
     # PostgreSQL is the stricter of the two databases about values.
     with Api(api_home, database=postgres_url, max_snapshot_age=3600) as api:
@@ -30,8 +37,11 @@ def test_no_request_causes_a_server_error(api_home, postgres_url, tmp_path):
         api.record(job, [MetricPoint(0, "loss", 0, float("nan"))])
         api.checkpoint(job, 1, artifacts={"a.txt": b"a"})
         api.move(doomed, "failed")
+        sweep = api.submit_sweep({"params": {"lr": [1, 2]}})
+        api.record(api.trials(sweep, 1)[0]["job_id"], [MetricPoint(0, "loss", 0, float("inf"))])
         api.service.closing.set()  # so that the stream of an unfinished job ends
-        (tmp_path / "schemathesis.toml").write_text(CONFIG.format(job=job, doomed=doomed))
+        config = CONFIG.format(job=job, doomed=doomed, sweep=sweep)
+        (tmp_path / "schemathesis.toml").write_text(config)
         checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
         result = subprocess.run(
             [

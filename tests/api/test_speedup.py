@@ -27,7 +27,10 @@ def test_the_curve_comes_from_the_latest_timings_at_each_count(api):
         report(api, job, range(4000, 9000, 50), Sample(2, 256, 0.54, 0.1, 0.04))
         found = client.speedup(job)
     assert (found["noise_scale"], found["batch_size"]) == (1100, 256)
-    assert found["advice"].endswith("cap this job at 8 workers; the batch could grow 4 times.")
+    assert found["advice"] == (
+        "Even its cap of 8 workers is only 3.3 times as fast as one, because 37% of a step is "
+        "work that each repeats; the batch could grow 4 times."
+    )
     assert [item["measured"] for item in found["items"]] == [True] * 2 + [False] * 6
     assert found["items"][7] == pytest.approx(
         {"workers": 8, "step_seconds": 0.27, "speedup": 0.9 / 0.27, "cost": 2.4, "measured": False}

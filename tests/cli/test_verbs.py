@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 import signal
@@ -131,3 +132,25 @@ def test_errors_are_one_clear_message(api, spec):
     assert "No such file" in cli("submit", spec.with_name("absent.yaml"), code=1).stderr
     no_server = cli("ps", env={"SUREFOOT_HOME": str(spec.parent)}, code=1)
     assert "surefoot server" in no_server.stderr
+
+
+def test_export_and_the_dashboard_link(api, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = api.submit()
+    api.record(job, [MetricPoint(0, name, 3, 0.5) for name in ("loss", "accuracy", "sys/gain")])
+
+    def names(*options):
+        with (tmp_path / cli("export", job, *options).stdout.strip()).open(
+            encoding="utf-8-sig"
+        ) as file:
+            return [row["name"] for row in csv.DictReader(file)]
+
+    assert names() == ["accuracy", "loss"] and (tmp_path / f"{job}.csv").exists()
+    assert names("--system", "-o", "all/of.csv") == ["accuracy", "loss", "sys/gain"]
+    assert names("--name", "loss") == ["loss"]
+    assert "is a folder" in cli("export", job, "-o", "all", code=1).stderr
+    cli("export", job, "--format", "tensorboard")
+    (events,) = (tmp_path / "runs" / job).iterdir()
+    assert "tfevents" in events.name and b"accuracy" in events.read_bytes()
+    link = f"{api.url}/signin#token={api.settings.home_token()}&next=/jobs/{job}\n"
+    assert cli("dashboard", "train").stdout == link

@@ -2,7 +2,8 @@
 
 import pytest
 
-from surefoot.jobs.parsing import SpecError, dump_spec, parse_spec
+from surefoot.client.uploads import read_spec
+from surefoot.jobs.parsing import SpecError, dump_spec, parse_spec, validate_spec
 from surefoot.jobs.search import with_values
 
 
@@ -20,19 +21,35 @@ def test_scaling():
     assert parse("").scaling is None
     scaling = parse("scaling: {factor: auto}").scaling
     assert (scaling.rule, scaling.factor, scaling.max_factor) == ("adascale", "auto", 16)
-    for rule in ("none", "null", ""):
-        assert parse(f"scaling:\n  rule: {rule}\n  factor: 8").scaling.rule == "none"
+    for rule in ("none", "None", "AdaScale"):
+        assert parse(f"scaling: {{rule: {rule}, factor: Auto}}").scaling.rule == rule.lower()
     assert parse("", "scaling.factor=4", "scaling.rule=sqrt").scaling.factor == 4
 
 
 def test_sync_and_compress():
-    plain = parse("compress: bf16")
+    plain = parse("compress: BF16")
     assert (plain.sync.periodic, plain.sync.every, plain.compress) == (False, 1, "bf16")
-    assert (parse("sync: diloco").sync.every, parse("sync: diloco").sync.outer_lr) == (10, 0.7)
+    assert (parse("sync: DiLoCo").sync.every, parse("sync: diloco").sync.outer_lr) == (10, 0.7)
     changed = parse("sync: easgd", "sync.every=50").sync
     assert (changed.method, changed.every, changed.periodic) == ("easgd", 50, True)
-    assert parse("exact: true\nsync: allreduce\nscaling: {factor: 2}").exact
+    assert parse("exact: true\nsync: AllReduce\nscaling: {factor: 2}").exact
     assert parse("compress: none").compress is parse("compress: off").compress is None
+
+
+def test_an_override_means_the_same_on_a_dict_as_on_a_file():
+    given = {"entrypoint": "train.py", "params": {"opt": {"lr": 1}}}
+    changes = ["sync.method=diloco", "workers.min=2", "checkpoint.every_steps=5", "params.opt.lr=2"]
+    expected = parse("", *changes)
+    assert (expected.sync.every, expected.workers.max, expected.checkpoint.every) == (10, 2, None)
+    for spec in (given, validate_spec(given)):
+        assert read_spec(spec, None, changes)[0] == expected
+    assert given["params"] == {"opt": {"lr": 1}}
+
+
+@pytest.mark.parametrize("comment", ["// warm", "/* warm */"])
+def test_a_comment_in_json_does_not_become_part_of_a_value(comment):
+    with pytest.raises(SpecError, match="line 2: JSON has no comments"):
+        parse_spec(f'{{"entrypoint": "a.py",\n"params": {{"lr": 0.1 {comment}\n}}}}')
 
 
 def test_search():
@@ -76,6 +93,8 @@ def test_dotted_names_reach_into_params_and_leave_them_as_they_were():
     ("text", "field", "message"),
     [
         ("scaling: {rule: linear}", "scaling.factor", "is required"),
+        ("scaling:\n  rule:\n  factor: 2", "scaling.rule", "'none', 'linear'"),
+        ("balance: sometimes", "balance", "boolean"),
         ("scaling: {factor: 1.5}", "scaling.factor", "auto, or a whole number"),
         ("scaling: {factor: true}", "scaling.factor", "auto, or a whole number"),
         ("scaling: {factor: 2, rul: sqrt}", "scaling.rul", "did you mean rule?"),

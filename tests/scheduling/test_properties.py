@@ -136,7 +136,11 @@ def play(seed):
                 assert seconds(size) < 1.1 * min(map(seconds, range(job.min, size))), job
 
 
-@pytest.mark.parametrize("seeds", [range(40), range(40, 80), (1191, 1444)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [range(40), (1191, 1444), pytest.param(range(40, 300), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_decisions_are_safe_and_come_to_rest(seeds):
     for seed in seeds:
         try:

@@ -5,8 +5,8 @@ import pytest
 
 from surefoot.jobs.spec import JobSpec
 from surefoot.scheduling.advice import advise
-from surefoot.scheduling.pace import FIRST_MEMORY, LEAST_SAMPLES, Pace
 from surefoot.scheduling.steptime import SERIES, Sample, StepModel, Timings
+from surefoot.scheduling.stopwatch import FIRST_MEMORY, LEAST_SAMPLES, Stopwatch
 
 TRUE = StepModel(16, micro=0.02, serial=0.01, ring=0.015, crowding=0.002)
 
@@ -75,16 +75,16 @@ def test_no_value_that_a_script_logs_breaks_it(name, value):
 
 
 def test_the_scheduler_hears_each_sample_once_and_forgets_ever_more_slowly():
-    pace, steps = Pace(), iter(range(1000))
+    stopwatch, steps = Stopwatch(), iter(range(1000))
 
     def follow(workers, now, times=LEAST_SAMPLES):
         for _ in range(times):
             step = next(steps)
             latest = {name: [step, v] for name, v in zip(SERIES, sample(workers), strict=True)}
-            model = [pace.follow(latest, 16, now) for _ in range(3)][-1]
+            model = [stopwatch.follow(latest, 16, now) for _ in range(3)][-1]
         return model and set(model.measured)
 
-    assert pace.follow({}, 16, 0) is None
+    assert stopwatch.follow({}, 16, 0) is None
     assert follow(8, 0, LEAST_SAMPLES - 1) is None
     assert (follow(8, 0, 1), follow(4, FIRST_MEMORY - 1)) == ({8}, {4, 8})
     assert follow(4, FIRST_MEMORY + 1) == {4}
@@ -110,8 +110,14 @@ def test_the_scheduler_hears_each_sample_once_and_forgets_ever_more_slowly():
         (
             StepModel(16, ring=1, crowding=1),
             None,
-            "More than 4 workers, 2.1 times as fast as one, add little, because communication "
-            "outgrows the gain; try a periodic sync method.",
+            "More than 4 workers, 2.1 times as fast as one, add little, because of communication; "
+            "try a periodic sync method.",
+        ),
+        (
+            StepModel(8, ring=1),
+            None,
+            "Even its cap of 8 workers is only 2.9 times as fast as one, because of communication; "
+            "try a periodic sync method.",
         ),
         (
             StepModel(4, serial=96),

@@ -29,6 +29,7 @@ def test_the_migrations_make_the_tables_that_the_code_uses(database_url):
         assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
 
 
+@pytest.mark.slow
 def test_processes_may_open_a_new_database_together(database_url):
     program = (
         "import sys; from surefoot.store.database import Database; "

@@ -223,6 +223,7 @@ def test_the_verbs(api, tmp_path):
     assert "No sweeps" in cli("sweep", "list").stderr
     sweep_id = cli("submit", spec, "-d", "--set", "search.parallel=1").stdout.strip()
     assert "still running" in cli("sweep", "wait", "tune", "--timeout", "0", code=5).stderr
+    assert "That is a sweep" in cli("wait", sweep_id, code=1).stderr
     assert "is cancelled" in cli("sweep", "cancel", sweep_id[:4]).stdout
     cli("sweep", "wait", "tune", code=4)
     assert as_json("sweep", "resume", "tune")["state"] == "running"

@@ -10,7 +10,7 @@ from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import ACTIVE, State
 from surefoot.scheduling import model
 from surefoot.scheduling.model import ACCELERATOR_LABEL, Allocation, Amount, Shape
-from surefoot.scheduling.pace import Pace
+from surefoot.scheduling.stopwatch import Stopwatch
 from surefoot.scheduling.view import (
     ClusterView,
     DemandView,
@@ -47,7 +47,7 @@ class History:
     grown_at: float = -float("inf")
     shrunk_at: float = -float("inf")
     avoid: dict[str, float] = field(default_factory=dict)
-    pace: Pace = field(default_factory=Pace)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
 def shape_of(spec: JobSpec) -> Shape:
@@ -73,7 +73,7 @@ def job_to_schedule(job: OpenJob, history: History, *, stopping: bool) -> model.
         held=Counter(worker.node for worker in row.workers),
         training=Counter(worker.node for worker in row.workers if worker.state == "training"),
         useful=row.useful_workers,
-        timing=history.pace.follow(row.latest, row.useful_workers, row.seconds_run),
+        timing=history.stopwatch.follow(row.latest, row.useful_workers, row.seconds_run),
         avoid=history.avoid if active else {},
         promised=history.promised,
         grown_at=history.grown_at,

@@ -26,9 +26,10 @@ def read_spec(
     spec: SpecLike, code: PathLike | None, overrides: Sequence[str]
 ) -> tuple[JobSpec, Path]:
     """The spec, and where its code is."""
-    if isinstance(spec, Mapping | JobSpec):
-        text = dump_spec(spec if isinstance(spec, JobSpec) else validate_spec(spec))
-        return parse_spec(text, overrides), Path(code or ".")
+    if isinstance(spec, JobSpec):
+        spec = spec.model_dump(exclude_unset=True)
+    if isinstance(spec, Mapping):
+        return validate_spec(spec, overrides), Path(code or ".")
     with Path(spec).open("rb") as file:
         return parse_spec(file.read(MAX_SPEC_BYTES + 1), overrides), Path(code or Path(spec).parent)
 

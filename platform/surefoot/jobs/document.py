@@ -58,8 +58,9 @@ def load(text: str, is_text: Callable[[Path], bool], limit: int, at: Path = ()) 
             # JSON is not quite YAML: it may be indented with tabs, and it escapes emoji in halves.
             if text.lstrip().startswith("{"):
                 return json.loads(text, object_pairs_hook=_unique, parse_int=typed)
-        except json.JSONDecodeError:
-            pass
+        except json.JSONDecodeError as error:
+            if text.startswith(("//", "/*"), error.pos):  # YAML would read it as part of a value
+                raise DocumentError(at, f"line {error.lineno}: JSON has no comments") from None
         node = yaml.compose(text, Loader=_Untyped)
         return None if node is None else _Reader(is_text, limit).read(node, at)
     except RecursionError:

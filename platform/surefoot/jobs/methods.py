@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from surefoot.jobs.section import Section
-from surefoot.jobs.values import NotBool
+from surefoot.jobs.values import AnyCase, NotBool, any_case
 
 MAX_FACTOR = 4096
 Factor = Annotated[int, Field(ge=1, le=MAX_FACTOR), NotBool]
@@ -15,21 +15,16 @@ Factor = Annotated[int, Field(ge=1, le=MAX_FACTOR), NotBool]
 class Scaling(Section):
     """Multiplies the script's batch by `factor`, and adjusts the learning rate by `rule`."""
 
-    rule: Literal["none", "linear", "sqrt", "adascale"] = "adascale"
+    rule: Annotated[Literal["none", "linear", "sqrt", "adascale"], AnyCase] = "adascale"
     factor: Factor | Literal["auto"]
     max_factor: Factor = 16  # the cap of `auto`
     warmup: Annotated[int, Field(ge=0, le=2**53), NotBool] = 100  # steps, for `linear`
-
-    @field_validator("rule", mode="before")
-    @classmethod
-    def _empty_is_none(cls, rule: Any) -> Any:
-        return "none" if rule is None else rule
 
     @field_validator("factor", mode="wrap")
     @classmethod
     def _one_message(cls, factor: Any, check: Any) -> Any:
         try:
-            return check(factor)
+            return check(any_case(factor))
         except ValueError:
             raise ValueError(f"write auto, or a whole number from 1 to {MAX_FACTOR}") from None
 
@@ -37,7 +32,7 @@ class Scaling(Section):
 class Sync(Section):
     """How replicas are kept together. Also written as just the method."""
 
-    method: Literal["allreduce", "local_sgd", "diloco", "easgd"] = "allreduce"
+    method: Annotated[Literal["allreduce", "local_sgd", "diloco", "easgd"], AnyCase] = "allreduce"
     every: Annotated[int, Field(ge=1, le=1_000_000), NotBool] = 1
     outer_lr: Annotated[float, Field(gt=0), NotBool] = 0.7  # for diloco
     outer_momentum: Annotated[float, Field(ge=0, lt=1), NotBool] = 0.9  # for diloco
@@ -52,7 +47,7 @@ class Sync(Section):
     def _from_shorthand(cls, value: Any) -> Any:
         if isinstance(value, str):
             value = {"method": value}
-        if isinstance(value, dict) and value.get("method", "allreduce") != "allreduce":
+        if isinstance(value, dict) and any_case(value.get("method", "allreduce")) != "allreduce":
             return {"every": 10, **value}
         return value
 

@@ -57,20 +57,23 @@ def parse_spec(text: str | bytes, overrides: Sequence[str] = ()) -> JobSpec:
         data = document.load(text.removeprefix("\ufeff"), _is_text, 2 * MAX_SPEC_BYTES)
         if not isinstance(data, dict | None):
             raise SpecError(Problem("spec", "must be a mapping, such as `entrypoint: train.py`"))
-        data = data or {}
-        for override in overrides:
-            _apply(override, data)
     except UnicodeDecodeError as error:
         message = f"byte {error.start} is not valid {error.encoding}; save the file as UTF-8"
         raise SpecError(Problem("spec", message)) from None
     except document.DocumentError as error:
         raise SpecError(Problem(_field(error.path), str(error))) from None
-    return validate_spec(data)
+    return validate_spec(data or {}, overrides)
 
 
-def validate_spec(data: Mapping[str, Any]) -> JobSpec:
+def validate_spec(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> JobSpec:
+    """Overrides come before defaults, some of which depend on what else is given."""
+    data = dict(data)
     try:
-        return JobSpec.model_validate(dict(data))
+        for override in overrides:
+            _apply(override, data)
+        return JobSpec.model_validate(data)
+    except document.DocumentError as error:
+        raise SpecError(Problem(_field(error.path), str(error))) from None
     except ValidationError as error:
         raise SpecError(*describe(error.errors())) from None
 
@@ -150,9 +153,9 @@ def _apply(override: str, data: dict[str, Any]) -> None:
     if path[0] in _SHORTHANDS and isinstance(data.get(path[0]), str):
         data[path[0]] = {_SHORTHANDS[path[0]]: data[path[0]]}
     for depth, name in enumerate(path[:-1], start=1):
-        if data.get(name) is None:
-            data[name] = {}
-        data = data[name]
-        if not isinstance(data, dict):
+        section = {} if data.get(name) is None else data[name]
+        if not isinstance(section, dict):
             raise SpecError(Problem(_field(path), f"{_field(path[:depth])} is not a mapping"))
+        data[name] = dict(section)  # a copy, since it may be the caller's
+        data = data[name]
     data[path[-1]] = value

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from surefoot.jobs.section import Section
-from surefoot.jobs.values import MAX_DEPTH, Line, NotBool, plain_data
+from surefoot.jobs.values import MAX_DEPTH, Line, NotBool, any_case, plain_data
 
 MAX_TRIALS = 1000
 MAX_PARAMS = 64
@@ -133,7 +133,7 @@ class Search(Section):
 
     @property
     def total_trials(self) -> int:
-        return int(min(self.size, self.trials or (DEFAULT_TRIALS, MAX_TRIALS)[self.is_grid]))
+        return int(min(self.size, self.trials or (MAX_TRIALS if self.is_grid else DEFAULT_TRIALS)))
 
     @property
     def is_grid(self) -> bool:
@@ -146,8 +146,8 @@ class Search(Section):
             return value
         value = {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
         for key in ("goal", "method"):
-            if isinstance(word := value.get(key), str):
-                value[key] = _SPELLINGS.get(word.lower(), word.lower())
+            if isinstance(word := any_case(value.get(key)), str):
+                value[key] = _SPELLINGS.get(word, word)
         if isinstance(value.get("early_stopping"), bool):
             value["early_stopping"] = {} if value["early_stopping"] else None
         return value

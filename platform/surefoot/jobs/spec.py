@@ -12,6 +12,7 @@ from surefoot.jobs.methods import Scaling, Sync, conflict
 from surefoot.jobs.search import Search, with_values
 from surefoot.jobs.section import Section
 from surefoot.jobs.values import (
+    AnyCase,
     Line,
     NotBool,
     OffIsNone,
@@ -127,7 +128,7 @@ class JobSpec(Section):
     step_timeout: Seconds = 300.0
     scaling: Scaling | None = None
     sync: Sync = Sync()
-    compress: Annotated[Literal["bf16"] | None, OffIsNone] = None
+    compress: Annotated[Literal["bf16"] | None, AnyCase, OffIsNone] = None
     balance: bool = True
     search: Search | None = None
 

@@ -57,8 +57,13 @@ def _seconds(value: object) -> object:
     return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
 
 
+def any_case(value: object) -> object:
+    """For one of a few words, which people write as in DiLoCo or TPE."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _off_is_none(value: object) -> object:
-    return None if value is False or value in ("never", "none", "None", "off") else value
+    return None if value is False or any_case(value) in ("never", "none", "off") else value
 
 
 def _variable(name: str) -> str:
@@ -100,6 +105,7 @@ Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_storable)]
 Line = Annotated[Text, AfterValidator(_one_line)]
 Variable = Annotated[str, AfterValidator(_variable)]
 OffIsNone = BeforeValidator(_off_is_none)
+AnyCase = BeforeValidator(any_case)
 NotBool = BeforeValidator(_not_bool)
 Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR), BeforeValidator(_seconds)]
 SecondsOrOff = Annotated[Seconds | None, OffIsNone]

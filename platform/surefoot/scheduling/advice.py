@@ -19,7 +19,7 @@ def advise(model: StepModel, spec: JobSpec, batch_size: float, noise_scale: floa
     growth = _growth(batch_size, noise_scale)
     grow = f"the batch could grow {growth} times" if growth else None
 
-    if enough == cap:
+    if enough == cap and speedup >= (cap + 1) / 2:  # the added workers are at least half used
         batches = "1 micro-batch caps" if cap == 1 else f"{cap} micro-batches cap"
         other = "a smaller micro_batch_size would make room for more"
         if noise_scale is not None and not grow:
@@ -27,12 +27,14 @@ def advise(model: StepModel, spec: JobSpec, batch_size: float, noise_scale: floa
         return f"{batches} this job at {count(cap, 'worker')}; {grow or other}."
 
     limit = "More than 1 worker adds little"
-    if enough > 1:
+    if enough == cap:
+        limit = f"Even its cap of {cap} workers is only {speedup:.1f} times as fast as one"
+    elif enough > 1:
         limit = f"More than {enough} workers, {speedup:.1f} times as fast as one, add little"
     exchange = model.seconds(cap) - model.serial - model.compute(cap)
     if exchange > model.serial:
         cure = "raise sync.every" if spec.sync.periodic else "try a periodic sync method"
-        return f"{limit}, because communication outgrows the gain; {grow or cure}."
+        return f"{limit}, because of communication; {grow or cure}."
     share = min(1, model.serial / model.seconds(enough))
     cure = "speed up the loop's body, such as the optimiser and logging"
     return f"{limit}, because {share:.0%} of a step is work that each repeats; {grow or cure}."

@@ -116,10 +116,11 @@ def _give_back(plan: Plan, claim: Claim, to: Claim, nodes: dict[int, int], slack
     return slack
 
 
-def _poverty(plan: Plan, claim: Claim) -> tuple[int, int, int, float]:
+def _poverty(plan: Plan, claim: Claim) -> tuple[int, float, float, float]:
     """Least for the job that should be the first to give up a worker."""
-    job = claim.job
-    return job.priority, -plan.share[job.owner], -claim.size * claim.cost, -job.queued_at
+    job, (_, drag) = claim.job, claim.ladder.below(claim.size)
+    share, own = plan.share[job.owner], claim.size * claim.cost
+    return job.priority, -share * drag, -own * drag, -job.queued_at
 
 
 def _fill(plan: Plan, claim: Claim, nodes: Iterable[int], goal: int, may_give: Consent) -> None:

@@ -5,14 +5,14 @@ import time
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from sqlalchemy import Connection, Row, Table, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, Table, delete, func, insert, or_, select, update
 
 from surefoot.jobs.reports import Event, WorkerInfo
 from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import ACTIVE, FINISHED, NEXT, IllegalTransition, State, Wanted
 from surefoot.store.columns import AnyText
 from surefoot.store.records import append_records
-from surefoot.store.tables import jobs
+from surefoot.store.tables import jobs, sweeps
 
 SPEC_FORMAT = 1
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"
@@ -128,7 +128,14 @@ def get_job(connection: Connection, job_id: str, *, lock: bool = False) -> Job:
 
 
 def resolve_job(connection: Connection, reference: str) -> str:
-    return resolve(connection, jobs, "job", reference)
+    try:
+        return resolve(connection, jobs, "job", reference)
+    except NoSuchJob as error:
+        named = or_(sweeps.c.id == reference, sweeps.c.name == reference)
+        if sweep_id := connection.scalar(select(sweeps.c.id).where(named).limit(1)):
+            hint = f"That is a sweep; for its trials: surefoot sweep status {sweep_id}"
+            raise NoSuchJob(f"{error} {hint}") from None
+        raise
 
 
 def resolve(connection: Connection, table: Table, noun: str, reference: str) -> str:

@@ -13,7 +13,7 @@ FIRST_MEMORY = 600
 LONGEST_MEMORY = 86_400
 
 
-class Pace:
+class Stopwatch:
     def __init__(self) -> None:
         self._timings = Timings()
         self._memory: float = FIRST_MEMORY
