@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("cuda"):

@@ -1,7 +1,7 @@
 """A training case: one script, tried on several pools and through upsets, against plain PyTorch.
 
-`setup` builds the data and the model in float64, and may define `result()`. `train` is the loop with
-Surefoot, and `plain` the same training without it.
+`setup` builds the data and the model in float64, and may define `result()`. `train` is the loop
+with Surefoot, and `plain` the same training without it.
 """
 
 import random

@@ -29,6 +29,7 @@ class Reducer(ABC):
         self._team = team
         self._watch: Callable[[str, Tensor], None] | None = None
         self._pool: list[Scratch] = []  # the first takes the sum
+        self._lent: list[Scratch] = []
         self._made_for = (0, False)  # the team's size, and whether it shares memory
         self._committed = True
 
