@@ -1,4 +1,5 @@
 import queue
+import threading
 
 import pytest
 
@@ -73,6 +74,19 @@ def test_pruning_spares_what_is_being_written_and_does_not_count_what_is_invalid
     one.passed_over("b", "d")
     commit(one, write(job, "e"))
     assert job.names("checkpoints") == ["b", "e", "f"]
+
+
+def test_commits_that_pile_up_behind_slow_storage_give_way_to_the_newest(job, attempt, monkeypatch):
+    one, answers, real = attempt(1), threading.Event(), catalog.write_manifest
+    monkeypatch.setattr(catalog, "write_manifest", lambda *all: answers.wait() and real(*all))
+    for name in "abcdef":
+        one.commit(write(job, name), [])
+    answers.set()
+    names = []
+    while "f" not in names:
+        names.append(one.results.get(timeout=60).saved.manifest.name)
+    assert names[-2:] == ["e", "f"] and len(names) <= 3
+    assert job.names("checkpoints") == ["e", "f"]
 
 
 def test_a_failed_checkpoint_gives_its_room_back(job, attempt):

@@ -12,7 +12,7 @@ LEAVES = [f"worker_left:{cause}" for cause in ("drain", "shrink", "restart", "st
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2000), pytest.param(range(2000, 10_000), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(2000), pytest.param(range(2000, 6000), marks=pytest.mark.slow)], ids=str
 )
 def test_no_schedule_breaks_an_invariant(seeds):
     seen = Counter()

@@ -49,6 +49,7 @@ class Keeper:
         self._wanted: m.Published | None = None
         self._published: m.Published | None = None
         self._fenced_at = 0.0
+        self._queued = 0
         self._newest = ""
         self._invalid: list[tuple[str, str]] = []
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
@@ -63,7 +64,8 @@ class Keeper:
 
     def commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
         """`metrics` are those not yet in the database, which a resume would otherwise lack."""
-        self._tasks.put(partial(self._commit, saved, metrics))
+        self._queued += 1
+        self._tasks.put(partial(self._commit, self._queued, saved, metrics))
 
     def publish(self, published: m.Published) -> None:
         self._wanted = published
@@ -131,10 +133,12 @@ class Keeper:
         except Exception as error:  # each kind of storage has errors of its own
             self.problem = f"{type(error).__name__}: {error}"
 
-    def _commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
+    def _commit(self, number: int, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
         manifest = saved.manifest
-        if manifest.name < self._newest and saved.asked is None:
-            return  # a former leader's, overtaken and perhaps pruned
+        # A former leader's may be pruned already, and one with enough behind it soon would be.
+        outnumbered = self._queued - number >= self._launch.spec.checkpoint.keep
+        if (manifest.name < self._newest or outnumbered) and saved.asked is None:
+            return
         try:
             if not self._may_write():
                 return

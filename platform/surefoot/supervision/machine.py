@@ -63,7 +63,8 @@ class Machine(ABC):
             cause = "finished" if outcome.phase == "succeeded" else "stop"
             for worker in self.roster.present():
                 own = grace if worker.status is Status.MEMBER else ABRUPT_GRACE
-                self.roster.dismiss(now, worker, cause, own)
+                drained = cause == "stop" and self.roster.under_notice(worker)
+                self.roster.dismiss(now, worker, "drain" if drained else cause, own)
 
     @property
     @abstractmethod

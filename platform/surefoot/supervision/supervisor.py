@@ -136,8 +136,9 @@ class Supervisor:
             case m.Beat(in_step=True) if roster.workers[name].admitted:
                 self._note_loop(message)
             case m.Keys():
+                passed_on = m.Keys(message.topic, (), message.items)
                 for peer in message.to:
-                    self._fleet.send(peer, message)
+                    self._fleet.send(peer, passed_on)
             case m.Entry() | m.Cursor() if roster.workers[name].present:
                 if isinstance(message, m.Entry):
                     self._entries[message.call] = message

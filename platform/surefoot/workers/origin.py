@@ -60,7 +60,8 @@ def find_origin(job: Storage, spec: JobSpec) -> Origin:
 
 def _half_written(job: Storage, after: str) -> tuple[str, ...]:
     names = [name for name in catalog.unfinished(job) if name > after]
-    return tuple(f"checkpoints/{name} was never finished" for name in names)
+    more = f", nor were {len(names) - 1} before it" if len(names) > 1 else ""
+    return (f"checkpoints/{names[-1]} was never finished{more}",) if names else ()
 
 
 def _check_present(job: Storage) -> None:
