@@ -1,8 +1,10 @@
 import functools
 import json
 import re
+import shutil
 import subprocess
 import sys
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -141,6 +143,30 @@ def test_it_installs_and_an_upgrade_keeps_secrets_and_autoscaled_replicas(
     assert secrets(namespace) == before
 
 
+def test_a_plain_upgrade_keeps_replicas_or_refuses_to_touch_them(namespace):
+    namespace.install("surefoot", {})
+    patch = [{"op": "replace", "path": "/spec/workerGroupSpecs/0/replicas", "value": 5}]
+    namespace.call("PATCH", "rayclusters/surefoot-ray", patch)
+    assert namespace.helm("upgrade", "surefoot", {"server": {"env": {"A": "b"}}}).returncode == 0
+    refused = namespace.helm("upgrade", "surefoot", {"workerDefaults": {"cpus": 2}})
+    assert refused.returncode == 1 and "conflict" in refused.stderr
+    assert installed(namespace)[1]["spec"]["workerGroupSpecs"][0]["replicas"] == 5
+
+
+def test_installing_again_finds_the_volumes_and_the_key(namespace):
+    def kept():
+        claims = namespace.get("persistentvolumeclaims")["items"]
+        assert not any("deletionTimestamp" in claim["metadata"] for claim in claims)
+        return secrets(namespace)["surefoot"], [claim["metadata"]["uid"] for claim in claims]
+
+    namespace.install("surefoot", {})
+    before = kept()
+    removed = namespace.kubernetes.helm("uninstall", "surefoot", "--namespace", namespace.name)
+    assert removed.returncode == 0 and not namespace.get("rayclusters")["items"]
+    namespace.install("surefoot", {})
+    assert kept() == before and len(before[1]) == 2
+
+
 def test_an_upgrade_on_the_client_side_keeps_replicas_too(namespace):
     assert namespace.helm("install", "surefoot", {}, "--server-side=false").returncode == 0
     patch = [{"op": "replace", "path": "/spec/workerGroupSpecs/0/replicas", "value": 5}]
@@ -175,3 +201,25 @@ def test_the_chart_names_the_versions_that_the_image_would_hold():
     assert chart["appVersion"] == version("surefoot")
     pins = (CHART.parents[1] / "constraints.txt").read_text().split()
     assert f"ray=={values['ray']['version']}" in pins
+
+
+def test_what_the_dockerfile_copies_builds_the_whole_wheel(tmp_path):
+    root, source = CHART.parents[1], tmp_path / "source"
+    let_in = (root / "k8s/Dockerfile.dockerignore").read_text().split()
+    source.mkdir()
+    for line in re.findall(r"^COPY (.*)", (root / "k8s/Dockerfile").read_text(), re.M):
+        *names, target = line.split()
+        for name in names:
+            assert f"!{name}" in let_in
+            if target == f"/tmp/source/{name}":
+                shutil.copytree(root / name, source / name, symlinks=True)
+            elif target == "/tmp/source/":
+                shutil.copy(root / name, source)
+
+    def wheel_of(folder, out):
+        command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", out]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        with zipfile.ZipFile(next(out.glob("*.whl"))) as wheel:
+            return set(wheel.namelist())
+
+    assert wheel_of(source, tmp_path / "image") == wheel_of(root, tmp_path / "whole")
