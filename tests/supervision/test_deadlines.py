@@ -178,15 +178,27 @@ def test_workers_that_die_together_as_they_start_use_one_of_six_tries():
     assert rig.machine.outcome.reason.startswith("Out of memory: workers failed to start 6 times")
 
 
-@pytest.mark.parametrize(("cause", "tries"), [("crashed", 3), ("memory", 3), ("faulty", 10)])
+@pytest.mark.parametrize(
+    ("cause", "tries"), [("crashed", 3), ("memory", 3), ("faulty", 10), ("node", 10)]
+)
 def test_tries_at_one_step(cause, tries):
     rig = Rig({"a": 1}, train=False)
     for _ in range(tries):
         assert rig.machine.outcome is None
         for _ in range(4):
-            rig.exit(*rig.train(), "node")
+            rig.exit(*rig.train(), "unreachable")
         rig.exit(*rig.train(), cause)
     assert f"lost {tries} times at about step 5" in rig.machine.outcome.reason
+
+
+def test_nodes_may_fail_any_number_of_times_while_the_job_gets_further():
+    rig = Rig({"a": 1}, train=False)
+    for step in range(100):
+        (name,) = rig.train(4 * step)
+        for later in range(1, 4):
+            rig.say(name, m.Beat(step=4 * step + later))
+        rig.exit(name, "node")
+    assert rig.machine.outcome is None
 
 
 def test_a_founder_that_dies_handing_over_its_state_uses_a_try():

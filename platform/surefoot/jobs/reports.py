@@ -86,8 +86,8 @@ class Event:
     | kind | `data` |
     | --- | --- |
     | worker_started, worker_joined | node |
-    | worker_left | node, cause: "shrink", "drain", "stop" or "finished" |
-    | worker_lost | node, cause: see `surefoot.supervision.actions.Cause` |
+    | worker_left | node, spent, cause: "shrink", "drain", "restart", "stop" or "finished" |
+    | worker_lost | node, spent, cause: see `surefoot.supervision.actions.Cause` |
     | worker_stuck | stack |
     | drain | node |
     | resized | workers, seconds |

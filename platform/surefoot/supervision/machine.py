@@ -47,6 +47,10 @@ class Machine(ABC):
     def exited(self, now: float, name: str, cause: Cause, why: str) -> None:
         if (worker := self.roster.workers.get(name)) is not None:
             if worker.present:
+                if cause in ("crashed", "memory") and (
+                    held := worker.beat.usage.get("memory_bytes")
+                ):
+                    why = f"{why} It last held {held / 2**30:.1f} GiB."
                 self._lose(now, worker, "node" if self.roster.under_notice(worker) else cause, why)
             del self.roster.workers[name]
 

@@ -12,7 +12,6 @@ from surefoot.supervision.roster import Status, Worker
 from surefoot.supervision.setbacks import TRIES_AT_ONE_STEP, listed
 
 _FAILED_GROUPS_TO_HALVE = 3
-_NO_FAULT: tuple[Cause, str] = ("node", "")
 
 
 class Recovery(Machine, ABC):
@@ -25,7 +24,7 @@ class Recovery(Machine, ABC):
         self._broken_at: float | None = None  # a connection, which no known loss explains
         self._failed_groups = 0  # in a row, with no member lost and no round finished
         self._rounds = 0
-        self._holder_lost = _NO_FAULT  # why the last worker that held the state went
+        self._holder_lost: tuple[Cause, str] | None = None  # the last that held the state
         self._trouble = ""  # the last loss, for the reason of a job that cannot start
 
     def _plan(self, now: float, members: list[Worker]) -> None:
@@ -86,7 +85,7 @@ class Recovery(Machine, ABC):
                 self.roster.avoid(now, worker.node)
 
     def _lose_state(self, now: float) -> None:
-        if outcome := self.setbacks.lose_all(now, *self._holder_lost):
+        if self._holder_lost and (outcome := self.setbacks.lose_all(now, *self._holder_lost)):
             self.end(now, outcome)
         else:
             self._start_over(now)
@@ -98,7 +97,7 @@ class Recovery(Machine, ABC):
                 self.roster.dismiss(now, worker, "restart", ABRUPT_GRACE)
         self.members, self.founder, self.breakpoint = [], None, None
         self._rounds, self._failed_groups = 0, 0
-        self._broken_at, self._holder_lost = None, _NO_FAULT
+        self._broken_at, self._holder_lost = None, None
         self.generation = Generation(self.generation.number + 1, now)
 
     def _enforce_deadlines(self, now: float) -> None:

@@ -9,7 +9,9 @@ from surefoot.supervision.actions import OWN_DOING, Cause, Outcome, Tell
 TRIES_AT_ONE_STEP = 3
 TRIES_PER_CHECKPOINT = 10
 TRIES_TO_START = 6  # a busy machine can kill a sound process as it starts
-TRIES_ON_FAULTY_NODES = 10  # an error that follows a job from node to node is the job's
+# A fault that follows a job from node to node, always at one step, is the job's. Kubernetes ends a
+# whole pod when one of its workers passes the memory limit.
+TRIES_ON_FAULTY_NODES = 10
 
 
 @dataclass
@@ -100,7 +102,8 @@ class Setbacks:
     def lose_all(self, now: float, cause: Cause, why: str) -> Outcome | None:
         """No worker holds the state any more. Faults of the machines use up no tries."""
         place = f"times at about step {self.step or 0}"
-        if cause == "faulty" and self.repeats(cause, now, now) >= TRIES_ON_FAULTY_NODES:
+        of_a_node = cause in ("faulty", "node")
+        if of_a_node and self.repeats("node", now, now) >= TRIES_ON_FAULTY_NODES:
             return _give_up(cause, f"all workers were lost {TRIES_ON_FAULTY_NODES} {place}", why)
         if cause not in OWN_DOING:
             return None
