@@ -65,7 +65,8 @@ def serve(listener: socket.socket, raylet: int) -> None:
     raylet_ended = os.pidfd_open(raylet)
     forks: dict[int, tuple[int, socket.socket]] = {}  # by a descriptor of the process
     while True:
-        watched = [raylet_ended, listener, *forks, *(line for _, line in forks.values())]
+        lines = [line for _, line in forks.values()]
+        watched: list[int | socket.socket] = [raylet_ended, listener, *forks, *lines]
         ready = select.select(watched, [], [])[0]
         for ended, (pid, line) in list(forks.items()):
             if ended in ready or line in ready or raylet_ended in ready:

@@ -118,10 +118,12 @@ class PeriodicReplicas(Replicas):
     def _average(self, replica: dict[str, Tensor]) -> None:
         real = {n: t for n, t in replica.items() if t.is_floating_point() or t.is_complex()}
         counters = {name: tensor for name, tensor in replica.items() if name not in real}
-        layout, latest = Layout(real), []
+        layout = Layout(real)
+        drifts: Scratch
 
         def work() -> Note:
-            latest[:] = [drifts := Scratch(layout)]
+            nonlocal drifts
+            drifts = Scratch(layout)  # new for each try, as an abandoned sum may still write
             for name, drift in drifts.views.items():
                 drift.copy_(real[name]).sub_(self._centre[name])
             if self._team.size > 1:
@@ -134,7 +136,7 @@ class PeriodicReplicas(Replicas):
 
         notes = self._agree(Call(f"the averaging of {layout.description}"), work)
         optimized, momenta = self._state.tracked.optimized, self._state.position.momenta
-        for name, drift in latest[0].views.items():
+        for name, drift in drifts.views.items():
             # Running statistics, and averages of the weights, take no outer step.
             method = METHODS[self._sync.method] if name in optimized else local_sgd
             drift /= len(notes)

@@ -179,7 +179,7 @@ def _refill(held: dict[Any, Any], values: Mapping[Any, Any]) -> None:
     before = held.copy()
     held.clear()
     for key, value in values.items():
-        old = before.get(key)
+        old: Any = before.get(key)
         held[key] = value
         if type(old) is type(value) and isinstance(old, list):
             old[:] = value
