@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+import pytest
+
+SOAK = [sys.executable, "-m", "surefoot_api.cli", "soak"]
+
+
+def test_an_unknown_fault_is_refused_with_the_known_ones():
+    ran = subprocess.run([*SOAK, "--only", "meteor"], capture_output=True, text=True)
+    assert ran.returncode == 2 and "kill_node" in ran.stdout
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_short_soak_passes():
+    ran = subprocess.run([*SOAK, "--faults", "6", "--seed", "1"], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "6 faults" in ran.stdout and "1 of 1 jobs ended with it" in ran.stdout
