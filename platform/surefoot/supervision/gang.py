@@ -314,7 +314,9 @@ class Gang(Machine):
             case "gathering":
                 verb = "Restarting" if self.setbacks.has_stepped else "Starting"
                 wanted = max(self.spec.workers.min, self.roster.wanted)
-                return f"{verb}: {ready} of {wanted} workers ready."
+                installing = self.spec.pip and any(not w.hello for w in self.roster.present())
+                pip = " Installing the packages under `pip`." if installing else ""
+                return f"{verb}: {ready} of {wanted} workers ready.{pip}"
             case "mustering":
                 return "Getting the script's files ready."
             case "halting":

@@ -1,0 +1,68 @@
+"""`pip:` through a real server, with wheels made here."""
+
+import zipfile
+
+import pytest
+import torch
+
+from tests.support.clusters import Server, alive, until
+
+pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(900)]
+
+SLOW_PROJECT = 'build-system = {requires = [], build-backend = "slow", backend-path = ["."]}'
+SLOW_BUILD = (
+    "import os, time\nprint(os.getpid(), file=open('pid', 'w'), flush=True)\ntime.sleep(600)"
+)
+
+
+def make_wheel(folder, name, version, *requirements):
+    metadata = [f"Name: {name}", f"Version: {version}"]
+    metadata += (f"Requires-Dist: {requirement}" for requirement in requirements)
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        about = f"{name}-{version}.dist-info"
+        wheel.writestr(f"{name}/__init__.py", f"__version__ = {version!r}\n")
+        wheel.writestr(f"{about}/METADATA", "\n".join(["Metadata-Version: 2.1", *metadata, ""]))
+        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{about}/RECORD", "")
+
+
+def test_requirements_are_installed_beside_the_nodes_torch_or_fail_by_name(tmp_path):
+    make_wheel(tmp_path, "torch", "1.0")
+    make_wheel(tmp_path, "vision", "1.0", "torch")
+    make_wheel(tmp_path, "vision", "2.0", "torch==1.0")  # the newest would bring another torch
+    make_wheel(tmp_path, "six", "99")  # the nodes have an older one
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import six, torch, vision\nprint(six.__version__, vision.__version__, torch.__version__)"
+    )
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    cache = {"SUREFOOT_CACHE_DIR": str(tmp_path / "cache")}
+    with Server(tmp_path / "home", "--cpus", 4, env=cache) as server:
+
+        def submit(*requirements, **more):
+            spec = {"entrypoint": "train.py", "env": env, "pip": requirements, **more}
+            return client.submit(spec, script, secrets={"TOKEN": "hunter2"})
+
+        client = server.client
+        good = submit("vision", "six==99", kind="torchrun")
+        missing = submit("no-such-${TOKEN}", secrets=["TOKEN"])
+        clashing = submit("vision==2.0")
+        assert client.wait(good, 300)["state"] == "succeeded", server.describe(good)
+        assert [line["text"] for line in client.logs(good)] == [f"99 1.0 {torch.__version__}"]
+
+        missing = client.wait(missing, 300)
+        assert missing["state"] == "failed"
+        assert "`pip` could not be installed" in missing["reason"]
+        assert "satisfies the requirement no-such-***" in missing["reason"]
+        assert "hunter2" not in server.describe(missing)
+        assert "depends on torch==1.0" in client.wait(clashing, 300)["error"]
+
+        # A source package whose build never ends.
+        (tmp_path / "slow").mkdir()
+        (tmp_path / "slow" / "pyproject.toml").write_text(SLOW_PROJECT)
+        (tmp_path / "slow" / "slow.py").write_text(SLOW_BUILD)
+        slow, pid = submit(str(tmp_path / "slow")), tmp_path / "slow" / "pid"
+        server.until(slow, lambda _: pid.exists() and pid.read_text())
+        client.cancel(slow)
+        assert client.wait(slow, 60)["state"] == "cancelled"
+        until(lambda: not alive(int(pid.read_text())))

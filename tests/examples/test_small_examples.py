@@ -1,0 +1,25 @@
+"""Each learns, and ends with the same weights through a kill and two resizes."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from tests.support.examples import calm_and_disturbed
+
+
+def test_the_lstm(tmp_path):
+    small = ["params.limit=20000", "params.width=32", "params.epochs=2", "params.lr=2e-2"]
+    calm, job = calm_and_disturbed("lstm", tmp_path, small, [3, 9, 12, 24])
+    first, second = job.metric("test_loss").values()
+    assert second < first < math.log(30)  # guessing among its characters would give about 4.4
+    assert job.metric("test_loss") == calm.metric("test_loss")
+
+
+@pytest.mark.slow
+def test_fashion_mnist(tmp_path, need):
+    need(Path("/usr/share/datasets/fashion-mnist").exists(), "Debian's dataset-fashion-mnist")
+    small = ["params.limit=2000", "params.epochs=2"]
+    calm, job = calm_and_disturbed("fashion_mnist", tmp_path, small, [3, 9, 12, 24])
+    assert job.metric("accuracy") == calm.metric("accuracy")
+    assert job.metric("accuracy")[31] > 0.6
