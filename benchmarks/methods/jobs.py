@@ -22,5 +22,5 @@ def metrics(script: str, workers: int, names: list[str], **spec: Any) -> list[di
     text = (_HERE / "scripts" / script).read_text()
     files = {"work.py": (_HERE.parent / "peers" / "scripts" / "work.py").read_text()}
     with tempfile.TemporaryDirectory() as folder:
-        job = run(Path(folder), text, workers, files=files, **spec)
+        job = run(Path(folder), text, workers, files=files, patience=None, **spec)
     return [job.metric(name) for name in names]

@@ -48,7 +48,7 @@ class Job(Stage):
             for name, text in {"train.py": script, "faults.py": FAULTS, **(files or {})}.items():
                 code.writestr(name, textwrap.dedent(text))
         self.storage.write(catalog.CODE, archive.getvalue())
-        secrets = spec.pop("secret_values", {})
+        secrets, patience = spec.pop("secret_values", {}), spec.pop("patience", 120)
         if source := spec.pop("source", None):
             only = spec["start_from"].get("only")
             catalog.copy_start(source.storage, self.storage, with_artifacts=only is None)
@@ -63,7 +63,7 @@ class Job(Stage):
             {"MARKS": str(self.marks)},
             tuple(breakpoints),
         )
-        super().__init__(launch, workers, begin, patience=120)
+        super().__init__(launch, workers, begin, patience)
 
     def until(self, condition):
         try:

@@ -56,6 +56,7 @@ def test_a_script_that_raises_shows_its_own_traceback_first(tmp_path, where, who
     loop = LOOP.replace("backward(loss_fn)", f"backward({call})")
     report = failure(tmp_path, REGRESSION, fault, loop, workers=3, sync=sync).report
     assert report.reason == "KeyError: 'no such column'"
+    assert report.step == 3
     assert re.match(r'Traceback \(most recent call last\):\n  File "train.py"', report.error)
     assert "surefoot" not in report.error
 

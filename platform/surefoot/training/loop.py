@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from surefoot.training import guards
-from surefoot.training.data import Batching, Source, whole_number
+from surefoot.training.data import Batch, Batching, Source, whole_number
 from surefoot.training.errors import TrainingError
 from surefoot.training.indexed import IndexedSource
 from surefoot.training.pace import Pace, ScaledPace
@@ -152,18 +152,25 @@ class Steps:
             session.reseed("step")
             step = Step(session, batch, pace)
             try:
-                with pace.step(batch):
+                with self._finishing(step, batch), pace.step(batch):
                     yield step
+                self._show(pace)  # after a `break`, only once that has proved to be no exception
             finally:
-                guards.count_bad_steps(position, step._losses)
-                position.finish_step(batch.batches, batch.ends_epoch)
-                self._show(pace)
                 session.after_step(batch, pace)
             if first:
                 session.check_state()
             first = False
         if position.bad_steps and guards.non_finite(session.state.tracked):
             raise guards.diverged(position)
+
+    @contextmanager
+    def _finishing(self, step: Step, batch: Batch) -> Iterator[None]:
+        position = self._session.state.position
+        try:
+            yield
+        finally:
+            guards.count_bad_steps(position, step._losses)
+            position.finish_step(batch.batches, batch.ends_epoch)
 
     def _done(self) -> bool:
         position = self._session.state.position
@@ -186,6 +193,5 @@ class Steps:
     def _close(self) -> None:
         session, position = self._session, self._session.state.position
         position.leave_loop()
-        session.pulse.step = position.step
         session.drop_reducers()
         session.reseed("after loop", position.call)

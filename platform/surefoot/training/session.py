@@ -136,6 +136,8 @@ class Session:
         error, self.postponed = self.postponed, None
         if error is not None:
             raise error
+        if self.loop is None and self.pulse.step is not None:
+            self.pulse.step = self.state.position.step
 
     def is_leader(self, line: str) -> bool:
         return True

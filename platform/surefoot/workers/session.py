@@ -58,6 +58,7 @@ class WorkerSession(Session):
         self._duty: Call | None = None  # the others wait while this worker acts as the leader
         self._waited = False
         self._streaming = False
+        self._call = ""
         self._line = ""  # of the numbered call in progress
         self._boundary_rounds = 0
         self._generation_shown = 0
@@ -84,7 +85,7 @@ class WorkerSession(Session):
         self.settle()
         number, self._calls, self._waited = self._calls, self._calls + 1, False
         self._streaming, self._line = stream is not None, line
-        self.state.position.call = number
+        self.state.position.call, self._call = number, call
         while not self.live:
             holding = self._pending is not None or self._origin is not None
             if holding and number == self._pending_call:
@@ -164,8 +165,13 @@ class WorkerSession(Session):
 
     def record(self, entry: bytes) -> None:
         self.state.journal.append(entry)
+        # A loop also ends when its body raises, so newcomers hear of that only once all agree.
+        if self._call != "steps":
+            self._announce()
+
+    def _announce(self) -> None:
         if self.team.rank == 0:
-            self._link.send(m.Entry(len(self.state.journal) - 1, entry))
+            self._link.send(m.Entry(len(self.state.journal) - 1, self.state.journal[-1]))
 
     def before_step(self, opening: Call | None) -> None:
         team, position, onward = self.team, self.state.position, Call("the next step", self._line)
@@ -206,7 +212,7 @@ class WorkerSession(Session):
         step, self.has_trained = self.state.position.step, True
         if self._generation_shown != self.team.generation:  # the supervisor times recoveries
             self._generation_shown = self.team.generation
-            self._link.send(m.Stepped(self.team.generation, step))
+            self._link.send(m.Stepped(self.team.generation, self.pulse.step or 0))
             self._gauge = Gauge(self.pulse)
         elif self._gauge.count(sum(batch.sizes)):
             if self.chores.leading:
@@ -228,6 +234,7 @@ class WorkerSession(Session):
         ending, self._ending = self._ending, None
         self._publish()
         self._compare(Call("the end of the loop", ending.line), ending.replica)
+        self._announce()
         self._lead_if_first()
         if ending.captured:
             self.chores.checkpoint(ending.snapshot, "end of a loop")
