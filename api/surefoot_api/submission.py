@@ -76,7 +76,7 @@ def _accept(
     find: Callable[[Connection, str, str], Made | None],
     create: Callable[..., Made],
 ) -> Made:
-    def earlier() -> Made | None:
+    def earlier(request_hash: str) -> Made | None:
         if not submission.idempotency_key:
             return None
         with service.database.read() as connection:
@@ -92,7 +92,7 @@ def _accept(
         digest = hashlib.file_digest(code, "sha256")
         digest.update(dump_spec(spec).encode())
         request_hash = digest.hexdigest()
-        if made := earlier():
+        if made := earlier(request_hash):
             return made
 
         spec = _completed(service, spec)
@@ -117,7 +117,7 @@ def _accept(
         except Exception as error:
             with suppress(Exception):  # the first error is the one to report
                 folder.remove()
-            if isinstance(error, IntegrityError) and (made := earlier()):  # sent twice at once
+            if isinstance(error, IntegrityError) and (made := earlier(request_hash)):
                 return made
             raise
 

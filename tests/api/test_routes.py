@@ -159,6 +159,9 @@ def test_metrics_are_valid_json_and_can_be_followed(api):
     assert since == {"loss": {"step": [1], "value": [0.25], "time": [10]}}
 
 
+@pytest.mark.parametrize(
+    "storage_url", ["folder", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
+)
 def test_files_download_in_any_state(api_home, storage_url):
     with Api(api_home, storage=storage_url) as api:
         job = api.submit()

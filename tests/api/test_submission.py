@@ -198,6 +198,9 @@ def test_secrets_are_kept_but_never_returned(api):
     assert files and not any(b"hunter2" in path.read_bytes() for path in files)
 
 
+@pytest.mark.parametrize(
+    "storage_url", ["folder", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
+)
 def test_start_from(api_home, storage_url):
     with Api(api_home, storage=storage_url) as api:
         source = api.submit(name="first")

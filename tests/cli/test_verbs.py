@@ -33,7 +33,7 @@ def test_help_loads_nothing_heavy():
 def test_a_job_from_submit_to_delete(api, spec, tmp_path):
     job = cli("submit", spec, "-d", "--set", "workers=1..2").stdout.strip()
     assert as_json("status", "mine")["id"] == job
-    assert "0 of 2..4 workers" in cli("scale", job[:5], "2..4").stdout
+    assert "now asks for 2..4, and has 0" in cli("scale", job[:5], "2..4").stdout
     cli("priority", "mine", "-3")
     assert as_json("ps")[0]["spec"]["priority"] == -3
     assert "is paused" in cli("pause", "mine").stdout

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from surefoot.scheduling.model import NodeGroup, Shape
 from tests.support.pools import World
 
@@ -102,3 +104,14 @@ def test_a_job_that_lost_every_node_waits_in_the_queue_for_new_ones():
     world.lose(node)
     world.settle(3)
     assert (world.jobs["job"].status, demand(world)) == ("queued", {"job": 1})
+
+
+def test_idle_nodes_stay_up_for_a_job_that_waits_for_leavers():
+    world = World(groups=[replace(SPOT, max_nodes=2)])
+    world.add(SPOT)
+    world.submit("low", 1)
+    world.settle()
+    idle = world.add(SPOT)
+    world.submit("urgent", 2, priority=1)
+    decided = world.turn()["urgent"]
+    assert decided.reason.startswith("Waiting for other workers") and decided.keep == {idle}

@@ -43,8 +43,15 @@ def ended(sweep):
     return sweep["state"] != "running"
 
 
-def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(api_home, database_url):
-    with Api(api_home, database=database_url) as api:
+@pytest.mark.parametrize(
+    ("database_url", "storage_url"),
+    [("sqlite", "folder"), pytest.param("postgres", "s3", marks=pytest.mark.slow)],
+    indirect=True,
+)
+def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
+    api_home, database_url, storage_url
+):
+    with Api(api_home, database=database_url, storage=storage_url) as api:
         source = api.submit()
         api.checkpoint(source, 5, artifacts={"notes.txt": b"notes"})
         sweep_id = api.submit_sweep(
@@ -100,6 +107,9 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(api_home, da
         assert api.is_empty() and not api.service.storage.names("sweeps")
 
 
+@pytest.mark.parametrize(
+    "database_url", ["postgres", pytest.param("sqlite", marks=pytest.mark.slow)], indirect=True
+)
 def test_two_servers_never_double_a_trial(tmp_path, database_url, monkeypatch):
     shared = {"database": database_url, "storage": str(tmp_path / "storage")}
     copy, copies = sweeping._copy_files, []
@@ -190,6 +200,20 @@ def test_a_storage_outage_holds_the_sweep_up_and_says_so(api):
     folder.with_name("away").rename(folder)
     sweep = api.sweep(sweep_id, lambda sweep: len(sweep["trials"]) == 2)
     assert sweep["reason"] == "Trials ended: 1 of 4"
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_after_a_database_outage(api_home, postgres, postgres_url):
+    with Api(api_home, database=postgres_url) as api:
+        sweep_id = api.submit_sweep({**GRID, "parallel": 1})
+        (first,) = api.trials(sweep_id, 1)
+        postgres.stop()
+        try:
+            assert api.http.get(f"/sweeps/{sweep_id}").status_code == 503
+        finally:
+            postgres.start()
+        finish(api, first, 1)
+        assert len(api.trials(sweep_id, 2)) == 2
 
 
 def test_roles_pages_and_the_wrong_route(api):

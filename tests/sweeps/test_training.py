@@ -26,7 +26,12 @@ def test_the_example_finds_the_rate_that_learns_through_a_killed_server(tmp_path
         "params": {"lr": [3e-3, 1e-6]},
         "early_stopping": {"min_trials": 1, "after_steps": 99},
     }
-    changes = [f"search={json.dumps(search)}", "seed=1", "heartbeat_timeout=60"]
+    changes = [
+        f"search={json.dumps(search)}",
+        "seed=1",
+        "params.steps=3000",
+        "heartbeat_timeout=60",
+    ]
     command = [sys.executable, "-m", "surefoot_api.cli", "submit", EXAMPLE]
     command += [f"--set={change}" for change in changes]
     with Server(tmp_path / "home", "--cpus", 1, "--gpus", 0) as server:
@@ -43,9 +48,9 @@ def test_the_example_finds_the_rate_that_learns_through_a_killed_server(tmp_path
                 following.kill()
         assert following.returncode == 0, printed
         good, poor = client.sweep(sweep_id)["trials"]
-        assert (good["params"], good["state"], good["step"]) == ({"lr": 3e-3}, "succeeded", 1500)
+        assert (good["params"], good["state"], good["step"]) == ({"lr": 3e-3}, "succeeded", 3000)
         assert good["value"] < 2 < poor["value"] and "Best: trial 0" in printed
-        assert poor["state"] == "stopped" and poor["step"] < 1500
+        assert poor["state"] == "stopped" and poor["step"] < 3000
         assert [job["name"] for job in client.jobs()] == ["letters-1", "letters-0"]
-        assert client.sweep_curves(sweep_id)[0]["step"] == list(range(99, 1500, 100))
+        assert client.sweep_curves(sweep_id)[0]["step"] == list(range(99, 3000, 100))
         assert client.download(good["job_id"], tmp_path) == [tmp_path / "model.pt"]

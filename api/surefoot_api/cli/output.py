@@ -73,9 +73,13 @@ def progress(job: dict[str, Any]) -> str:
     return f"{job['step']}/{job['total_steps']}" if job["total_steps"] else str(job["step"])
 
 
-def workers(job: dict[str, Any]) -> str:
+def asked(job: dict[str, Any]) -> str:
     least, most = job["spec"]["workers"]["min"], job["spec"]["workers"]["max"]
-    return f"{len(job['workers'])} of {least}" + (f"..{most}" if most > least else "")
+    return f"{least}..{most}" if most > least else str(least)
+
+
+def workers(job: dict[str, Any]) -> str:
+    return f"{len(job['workers'])} of {asked(job)}"
 
 
 def number(value: float | str | None) -> str | None:

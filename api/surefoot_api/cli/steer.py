@@ -16,7 +16,8 @@ def scale(
     """Change how many workers a job has. It keeps training."""
     with connect() as client:
         changed = client.scale(job, workers)
-    _report(changed, as_json, f"has {output.workers(changed)} workers")
+    has = len(changed["workers"])
+    _report(changed, as_json, f"now asks for {output.asked(changed)}, and has {has}")
 
 
 def priority(

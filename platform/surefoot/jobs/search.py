@@ -50,7 +50,7 @@ class Range(Section):
     def _type_from_the_ends(cls, value: Any) -> Any:
         if not isinstance(value, dict) or "type" in value:
             return value
-        written = [value.get("min"), value.get("max"), value.get("step") or 1]
+        written: list[Any] = [value.get("min"), value.get("max"), value.get("step") or 1]
         if not all(type(number) is int for number in written):
             return value
         if written[1] - written[0] == 1:  # as in a dropout from 0 to 1

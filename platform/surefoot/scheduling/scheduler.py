@@ -36,7 +36,8 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
     nodes = _hand_over(plan, claim)
     size = sum(nodes.values())
     if job.status == "queued" and size < job.min:
-        return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True)
+        keep = frozenset(nodes if plan.autoscaling else ())
+        return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True, keep=keep)
     # Until its first worker is there, a node that it was given looks idle to the autoscaler.
     keep = frozenset(n for n in nodes if plan.autoscaling and not job.held.get(n))
     keep |= {plan.nodes[node].id for node in claim.keep}
