@@ -5,6 +5,8 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from surefoot.jobs.reports import MetricPoint, WorkerInfo
 from tests.support.service import Api
 

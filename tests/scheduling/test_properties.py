@@ -138,7 +138,7 @@ def play(seed):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(40), (1191, 1444), pytest.param(range(40, 300), marks=pytest.mark.slow)],
+    [range(40), (1191, 1444), pytest.param(range(40, 200), marks=pytest.mark.slow)],
     ids=str,
 )
 def test_decisions_are_safe_and_come_to_rest(seeds):

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import fsspec
 import pytest
 
 from surefoot import Client
@@ -104,7 +105,8 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
         assert "Trial 3 is" in api.sweep("tune", lambda s: s["best"]["number"] == 3)["reason"]
 
         assert api.http.delete("/sweeps/tune").status_code == 204
-        assert api.is_empty() and not api.service.storage.names("sweeps")
+        files, root = fsspec.url_to_fs(storage_url, use_listings_cache=False)
+        assert api.http.get("/jobs").json()["total"] == 0 and files.find(root) == []
 
 
 @pytest.mark.parametrize(
