@@ -62,9 +62,7 @@ def request_seconds(api, route):
 
 
 def report(label, api, browser, repeats, route, path, selectors):
-    context = browser.new_context(viewport={"width": 1400, "height": 1100})
-    context.set_default_timeout(300_000)
-    page = context.new_page()
+    page = browser.new_page()  # each server has a port of its own, so nothing is cached yet
     page.goto(sign_in_link(api.url, api.settings.home_token()) + "&next=/docs")
     page.wait_for_url("**/docs")
 
@@ -74,7 +72,7 @@ def report(label, api, browser, repeats, route, path, selectors):
         return page.evaluate(OPENED, selectors)
 
     first, later = open_page(), median(repeats, open_page)
-    context.close()
+    page.close()
     request = median(repeats, partial(request_seconds, api, route))
     size = len(api.http.get(route).content) / 1024
     print(
@@ -88,7 +86,7 @@ def main():
     quick = parser.parse_args().quick
     repeats, shrink = (1, 10) if quick else (5, 1)
     print(f"{'':<20}{'request':>11}{'response':>11}{'first visit':>13}{'later visits':>14}")
-    with chromium() as browser:
+    with chromium(patience=300) as browser:
         for points in (100_000 // shrink, 1_000_000 // shrink):
             with tempfile.TemporaryDirectory() as home, Api(Path(home)) as api:
                 job = add_job(api, points)

@@ -14,10 +14,8 @@ def context():
     if chromium_path() is None:
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop("chromium is not installed; .ci/setup/browser.sh installs it")
-    with chromium() as browser:
-        context = browser.new_context(viewport={"width": 1280, "height": 1100})
-        context.set_default_timeout(60_000)
-        yield context
+    with chromium() as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -68,6 +68,7 @@ def test_the_link_signs_in_and_its_token_is_in_no_address(api, page):
     page.wait_for_url(f"{api.url}/sweeps?a=1#b")
 
 
+@pytest.mark.slow
 def test_the_list_pages_sorts_searches_and_keeps_focus(api, page, visit):
     jobs = [api.submit(name=f"listed-{n:02}") for n in range(52)]
     api.move(jobs[7], "running", step=25, total_steps=100)
@@ -94,6 +95,7 @@ def test_the_list_pages_sorts_searches_and_keeps_focus(api, page, visit):
     expect(page.get_by_label("Compare listed-07")).to_be_checked()
 
 
+@pytest.mark.slow
 def test_a_chart_keeps_spikes_and_zooms_smooths_and_changes_axes(api, page, visit):
     job, values = running(api), [1.0] * 5000
     values[1234], values[2000], values[3000] = 50, math.nan, -math.inf
@@ -161,6 +163,7 @@ def test_users_text_stays_text_and_a_narrow_window_holds_it(api, page, visit):
         shows(selector)
 
 
+@pytest.mark.slow
 def test_a_lost_connection_is_told_and_caught_up_without_gaps(api, page, visit):
     job = running(api)
     api.print(job, "before")
@@ -194,6 +197,7 @@ def test_a_lost_connection_is_told_and_caught_up_without_gaps(api, page, visit):
     expect(page.locator("#events tbody tr")).to_have_count(5)
 
 
+@pytest.mark.slow
 def test_the_log_follows_until_scrolled_and_pages_backward(api, page, visit):
     job = running(api)
     api.print(job, *(f"line {n}" for n in range(600)))
@@ -210,6 +214,7 @@ def test_the_log_follows_until_scrolled_and_pages_backward(api, page, visit):
     expect(page.get_by_text("line 600")).to_be_in_viewport()
 
 
+@pytest.mark.slow
 def test_steering_and_a_straggler(api, page, visit):
     spent = {"data": 1, "compute": 6, "waiting": 0, "communication": 3}
     slow = WorkerInfo("w1", "n", "training", seconds=spent, usage={"speed": 0.3})
@@ -238,6 +243,7 @@ def test_steering_and_a_straggler(api, page, visit):
     expect(page.locator("h1 .badge")).to_have_text("queued")
 
 
+@pytest.mark.slow
 def test_the_form_shows_errors_in_place_and_loses_nothing(api, page, visit):
     visit("/submit")
     page.expected.append("422")
@@ -260,6 +266,7 @@ def test_the_form_shows_errors_in_place_and_loses_nothing(api, page, visit):
     expect(page.locator("h1")).to_have_text("fitqueued")
 
 
+@pytest.mark.slow
 def test_compare_draws_each_job_and_lists_only_what_differs(api, page, visit):
     first = api.submit(params={"lr": 0.1, "same": 1, "net": {"depth": 2}})
     second = api.submit(name="rival", seed=3, params={"lr": 0.2, "same": 1, "net": {"depth": 4}})
@@ -277,6 +284,7 @@ def test_compare_draws_each_job_and_lists_only_what_differs(api, page, visit):
     until_drawn(page, LOSS, "data.length === 1")
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_its_best_trial_and_the_curves(api, page, visit):
     search = {"metric": "loss", "method": "grid", "parallel": 2, "params": {"a": ["<b>b</b>", "c"]}}
     sweep = api.submit_sweep(search, name="hunt")
@@ -291,6 +299,7 @@ def test_a_sweep_shows_its_best_trial_and_the_curves(api, page, visit):
     expect(page.locator("#effect .xtick")).to_have_text(["<b>b</b>", "c"])
 
 
+@pytest.mark.slow
 def test_the_cluster_and_the_api_reference(api, page, visit):
     held = view.DeviceView(
         index="0", job_id="j", job_name=MARKUP, gpu_percent=80, gpu_memory_bytes=2**30

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
@@ -20,13 +21,20 @@ def chromium_path():
 
 
 @contextmanager
-def chromium():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium_path(), args=_FLAGS)
+def chromium(patience=60):
+    """A new profile on disk, since a private window does not cache as a user's browser does."""
+    with tempfile.TemporaryDirectory() as profile, sync_playwright() as playwright:
+        context = playwright.chromium.launch_persistent_context(
+            profile,
+            executable_path=chromium_path(),
+            args=_FLAGS,
+            viewport={"width": 1280, "height": 1100},
+        )
+        context.set_default_timeout(patience * 1000)
         try:
-            yield browser
+            yield context
         finally:
-            browser.close()
+            context.close()
 
 
 def collect_errors(page):

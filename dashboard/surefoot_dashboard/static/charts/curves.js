@@ -11,6 +11,9 @@ const NAMES_PER_REQUEST = 12; // they must fit in an address
 const edition = (job) =>
   JSON.stringify([job.step, job.state, job.latest, Math.floor(job.seconds_run / 10)]);
 
+// Until it is zoomed, one curve serves both axes.
+const key = (job, name, axis, zoom) => `${job.id} ${zoom ? axis : "whole"} ${name}`;
+
 export class Curves {
   #names = new Map();
   #curves = new Map();
@@ -24,22 +27,36 @@ export class Curves {
     return this.#names.get(job.id).items;
   }
 
-  get(job, name, axis) {
-    return this.#curves.get(`${job.id} ${axis} ${name}`)?.curve;
+  get(job, name, axis, zoom) {
+    const held = (range) => this.#curves.get(key(job, name, axis, range))?.curve;
+    return held(zoom) ?? held(null);
   }
 
   async load(job, names, axis, zoom) {
     const stamp = `${edition(job)} ${zoom}`;
-    const key = (name) => `${job.id} ${axis} ${name}`;
-    const stale = names.filter((name) => this.#curves.get(key(name))?.stamp !== stamp);
+    const entries = names.map((name) => {
+      const at = key(job, name, axis, zoom);
+      if (!this.#curves.has(at)) this.#curves.set(at, { name });
+      return this.#curves.get(at);
+    });
+    const stale = entries.filter((entry) => entry.stamp !== stamp);
     const [start, end] = zoom?.map((x) => x + (axis === "time" ? origin(job) : 0)) ?? [];
     while (stale.length) {
-      const name = stale.splice(0, NAMES_PER_REQUEST);
-      const query = { name, axis, start, end };
-      const { items } = await api(`/jobs/${job.id}/metrics/curves`, { query });
-      for (const each of name) {
-        this.#curves.set(key(each), { stamp, curve: items.find((item) => item.name === each) });
-      }
+      const some = stale.splice(0, NAMES_PER_REQUEST);
+      const fetched = fill(job, some, zoom ? { axis, start, end } : {});
+      for (const entry of some) Object.assign(entry, { stamp, fetched });
     }
+    await Promise.all(entries.map(({ fetched }) => fetched));
+  }
+}
+
+async function fill(job, entries, range) {
+  const query = { name: entries.map(({ name }) => name), ...range };
+  try {
+    const { items } = await api(`/jobs/${job.id}/metrics/curves`, { query });
+    for (const entry of entries) entry.curve = items.find(({ name }) => name === entry.name);
+  } catch (error) {
+    for (const entry of entries) entry.stamp = null;
+    throw error;
   }
 }

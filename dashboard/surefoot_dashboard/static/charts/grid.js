@@ -10,6 +10,7 @@ import { colour, Plot } from "./plot.js";
 import { View } from "./view.js";
 
 const MOST_CHARTS = 200;
+const NEARBY = 80; // pixels beyond the window's edge
 const collator = new Intl.Collator("en", { numeric: true });
 
 export const isSystem = (name) => name.startsWith("sys/");
@@ -32,6 +33,11 @@ export const failureLines = (places) =>
     line: { color: colour("bad"), width: 1, dash: "dot" },
   }));
 
+function inSight(element) {
+  const { top, bottom, width } = element.getBoundingClientRect();
+  return width > 0 && bottom >= -NEARBY && top <= innerHeight + NEARBY;
+}
+
 export class Charts {
   view = new View();
   curves = new Curves();
@@ -48,7 +54,9 @@ export class Charts {
   #system = h("div.charts");
   #heading = h("h2.section", { hidden: true }, "Measured by Surefoot");
   #note = h("div");
-  #watcher = new IntersectionObserver((entries) => this.#seen(entries), { rootMargin: "80px" });
+  #watcher = new IntersectionObserver((entries) => this.#seen(entries), {
+    rootMargin: `${NEARBY}px`,
+  });
 
   /** `also()` is awaited at each refresh, for a chart of the page's own. */
   constructor(also = () => {}) {
@@ -63,9 +71,7 @@ export class Charts {
     this.names = ordered(names.flat());
     this.#arrange();
     const own = this.#also();
-    const cards = [...this.#cards.values()].filter(
-      (card) => card.visible && card.element.isConnected,
-    );
+    const cards = [...this.#cards.values()].filter(({ element }) => inSight(element));
     const shown = cards.map(({ name }) => name);
     const loads = sources.map(({ job }) =>
       curves.load(job, shown, view.axis, view.zoom[view.axis]),
@@ -114,15 +120,11 @@ export class Charts {
   }
 
   #seen(entries) {
-    for (const { target, isIntersecting } of entries) {
-      this.#cards.get(target.dataset.metric).visible = isIntersecting;
-    }
     if (entries.some(({ isIntersecting }) => isIntersecting)) this.refresher.now();
   }
 }
 
 class Card {
-  visible = false;
   #charts;
   #lines = [];
   #drawnFrom = [];
@@ -163,8 +165,8 @@ class Card {
   async show() {
     const { view, sources, curves, failures } = this.#charts;
     if (view.log !== this.#logForAll) [this.#log, this.#logForAll] = [null, view.log];
-    const found = sources.map(({ job }) => curves.get(job, this.name, view.axis));
     const zoom = view.zoom[view.axis];
+    const found = sources.map(({ job }) => curves.get(job, this.name, view.axis, zoom));
     const settings = [view.axis, view.smoothing, view.trim, this.#log ?? view.log, zoom];
     const inputs = [...settings, failures.length, ...found, ...sources.map(({ colour }) => colour)];
     const before = this.#drawnFrom;

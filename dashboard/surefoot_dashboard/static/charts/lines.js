@@ -29,12 +29,14 @@ function smooth(values, weight) {
 export function toLine(source, curve, axisName, smoothing) {
   const shift = axisName === "time" ? origin(source.job) : 0;
   const pointsOf = (columns) =>
-    columns.value.map((value, i) => ({
-      x: columns[axisName][i] - shift,
-      y: flushed(Number(value)),
-      step: columns.step[i],
-      time: columns.time?.[i],
-    }));
+    columns.value
+      .map((value, i) => ({
+        x: columns[axisName][i] - shift,
+        y: flushed(Number(value)),
+        step: columns.step[i],
+        time: columns.time?.[i],
+      }))
+      .sort((a, b) => a.x - b.x); // redone steps come later in time
   const finite = ({ y }) => drawable(y);
   const all = pointsOf(curve);
   const points = all.filter(finite);

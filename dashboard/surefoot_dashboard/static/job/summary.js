@@ -40,8 +40,7 @@ function figures(job, { recoveries, redone, lost }) {
     figure("Steps", [count(job.step), total], progress(job)),
     figure(
       "Workers",
-      count(job.workers.length),
-      minor(`${wantedWorkers(job)} wanted`),
+      [count(job.workers.length), h("small", ` of ${wantedWorkers(job)} wanted`)],
       slow.length > 0 && minor(h("a.warn", { href: "#workers" }, `Straggling: ${slow.join(", ")}`)),
     ),
     figure("Loss", number(latest(job, "loss")), minor("latest")),

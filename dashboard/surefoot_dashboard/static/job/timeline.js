@@ -68,7 +68,7 @@ export class Timeline {
     );
 
     const panel = (name, label, tone, height, smoothing) => {
-      const curve = curves.get(job, name, "time");
+      const curve = curves.get(job, name, "time", zoom);
       return curve
         ? { label, height, line: toLine({ job, label, colour: tone }, curve, "time", smoothing) }
         : [];
