@@ -199,7 +199,9 @@ class Membership(Recovery):
         if not self.members:
             ready = len(self.roster.having(Status.READY))
             again = " from the last checkpoint" if self.setbacks.recovering else ""
-            return f"Starting{again}: {ready} of {_workers(self._needed)} ready.{self._trouble}"
+            installing = self.spec.pip and any(worker.hello is None for worker in waited_for)
+            why = " Installing the packages under `pip`." if installing else self._trouble
+            return f"Starting{again}: {ready} of {_workers(self._needed)} ready.{why}"
         if self._all_must_go():
             failed = " The last try failed; see the events." if self._save_after else ""
             return f"Stopping at the next step boundary, with a checkpoint.{failed}"
