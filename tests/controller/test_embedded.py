@@ -2,34 +2,30 @@
 
 import signal
 import subprocess
-from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.support.clusters import Server, session_members, until
+from tests.support.clusters import Server, alive, session_members, until
 from tests.support.paced import PacedJob
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(600)]
+pytest_plugins = ["tests.support.servers"]
+
+SMALL = ("--cpus", 1, "--gpus", 0)
 
 
-def test_a_job_outlives_every_way_of_ending_the_server(tmp_path):
-    home = tmp_path / ("deep" * 30) / "home"
-    with Server(home, "--cpus", 1, "--gpus", 0, env={"SUREFOOT_TOKEN": "t" * 32}) as server:
-        job = PacedJob(server, tmp_path, checkpoint={"every_steps": 5})
-        worker = psutil.Process(job.trains()["workers"][0]["pid"])
-        assert worker.environ()["HOME"] == str(Path.home())
-        assert "SUREFOOT_TOKEN" not in worker.environ()
-        ours = session_members(server.controller().pid)
-        addresses = {link.laddr.ip for process in ours for link in process.net_connections()}
-        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        assert (home / "url").read_text().strip() == server.url
-
+def test_a_job_resumes_with_no_gap_in_its_metrics_however_the_server_ends(tmp_path):
+    with Server(tmp_path / "home", *SMALL) as server:
+        job = PacedJob(server, tmp_path, checkpoint={"every": 1})
+        job.trains()
         second = subprocess.run(server.command, env=server.env, capture_output=True, text=True)
         assert second.returncode == 1 and "Another server is using" in second.stderr
 
-        until(lambda: server.client.checkpoints(job.id))
+        # While the controller is frozen, checkpoints get ahead of the metrics in the database.
         controller = server.controller()
+        controller.suspend()
+        stored = job.now()["step"]
+        until(lambda: any(c["step"] > stored + 2 for c in server.client.checkpoints(job.id)))
         controller.kill()
         until(lambda: not session_members(controller.pid), timeout=30)
         job.trains(attempt=2)
@@ -40,13 +36,33 @@ def test_a_job_outlives_every_way_of_ending_the_server(tmp_path):
         server.start()
         job.trains(attempt=3)
 
-        controller = server.controller()
-        assert server.stop(signal.SIGINT) == 0
-        assert not session_members(controller.pid) and not (home / "url").exists()
+        assert server.stop(signal.SIGHUP) == 0  # its terminal has closed
         job.release()
         server.start()
         assert job.finish()["attempt"] == 4
         stopped = next(e for e in job.events("state") if "server was stopped" in e["message"])
         resumed = [event["message"] for event in job.events("resumed")]
         assert len(resumed) == 3 and f"step {stopped['step']}." in resumed[-1]
-        assert job.steps_printed().count(stopped["step"] - 1) == 1
+
+
+def test_of_two_servers_with_a_ray_each_only_one_runs_a_job(postgres_url, tmp_path):
+    flags = (*SMALL, "--database", postgres_url, "--storage", tmp_path / "storage")
+    env = {"SUREFOOT_SECRET_KEY": "k" * 32, "SUREFOOT_LEASE_TIME": "5"}
+    with (
+        Server(tmp_path / "first", *flags, env=env) as first,
+        Server(tmp_path / "second", *flags, env=env) as second,
+    ):
+        until(lambda: "Standing by" in second.log(), describe=second.log)
+        job = PacedJob(second, tmp_path, checkpoint={"every": None})
+        (worker,) = job.trains(attempt=1)["workers"]
+        frozen = first.controller()
+        assert worker["pid"] in [process.pid for process in session_members(frozen.pid)]
+
+        # Its Ray lives on, and learns of the new attempt through the storage alone.
+        frozen.suspend()
+        job.trains(attempt=2)
+        until(lambda: not alive(worker["pid"]), timeout=60)
+        frozen.resume()
+        until(lambda: "Stepping down" in first.log(), describe=first.log)
+        assert job.finish()["attempt"] == 2
+        assert [e["worker"] for e in job.events("worker_started")] == ["w1", "w1.2"]

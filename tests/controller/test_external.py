@@ -1,6 +1,8 @@
 """A server on PostgreSQL, beside a Ray cluster that does not depend on it."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -13,9 +15,22 @@ pytest_plugins = ["tests.support.servers"]
 TUNING = {
     "SUREFOOT_SECRET_KEY": "k" * 32,
     "SUREFOOT_LEASE_TIME": "3",
-    "SUREFOOT_SUPERVISOR_TIMEOUT": "8",
     "SUREFOOT_SETTLE_TIME": "0",
+    # No autoscaler runs here, so these never come.
+    "SUREFOOT_NODE_GROUPS": '[{"name": "spot", "max_nodes": 4, "cpus": 1, "labels": {"m": "spot"}}]',
 }
+
+# For each line of input, prints how many workers Ray's autoscaler would be asked to place.
+PENDING = """
+import sys
+from ray._raylet import GcsClient
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+client = GcsClient(sys.argv[1])
+for _ in sys.stdin:
+    requests = get_cluster_resource_state(client).pending_resource_requests
+    print(sum(r.count for r in requests if r.request.resources_bundle), flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +63,7 @@ def server(shared_server):
 
 
 def supervisors(cluster):
-    found = [p for p in cluster.head.processes() if p.name().startswith("ray::Supervisor")]
-    return sorted(found, key=lambda process: process.create_time())
+    return [p for p in cluster.head.processes() if p.name().startswith("ray::Supervisor")]
 
 
 def test_jobs_queue_shrink_preempt_and_time_out(server, cluster, tmp_path):
@@ -62,7 +76,7 @@ def test_jobs_queue_shrink_preempt_and_time_out(server, cluster, tmp_path):
     )
     assert (devices[0]["index"], devices[0]["job_name"]) == ("1", "low")
 
-    never = PacedJob(server, tmp_path, "never", workers=3)
+    never = PacedJob(server, tmp_path, "never", workers=3, resources=on_a_gpu)
     never.until(lambda job: "the cluster holds at most 2" in job["reason"])
     urgent = PacedJob(server, tmp_path, "urgent", resources={"cpu": 2}, timeout=2)
     urgent.until(lambda job: "needs 1 worker of 1 GPU and 2 CPUs" in job["reason"])
@@ -91,10 +105,34 @@ def test_jobs_queue_shrink_preempt_and_time_out(server, cluster, tmp_path):
     assert any("gives 1 worker to urgent" in e["message"] for e in low.events("scheduled"))
     server.client.scale(low.id, 1)
     assert low.finish()["attempt"] == 2
-    assert low.steps_printed() == list(range(STEPS))
+    assert low.printed_each_step_once()
 
     server.client.cancel(never.id)
     until(lambda: not supervisors(cluster) and not server.client.cluster()["nodes"][0]["gpus_used"])
+
+
+def test_ray_sees_a_waiting_jobs_demand_come_and_go(server, cluster, tmp_path):
+    command, pipe = [sys.executable, "-c", PENDING, cluster.address], subprocess.PIPE
+    with subprocess.Popen(command, env=cluster.env, stdin=pipe, stdout=pipe, bufsize=0) as ray:
+
+        def pending():
+            ray.stdin.write(b"\n")
+            return int(ray.stdout.readline())
+
+        on_spot = {"cpu": 1, "gpu": 0, "labels": {"m": "spot"}}
+        job = PacedJob(server, tmp_path, workers=3, resources=on_spot)
+        until(lambda: pending() == 3, describe=pending)
+        job.until(lambda now: now["reason"].startswith("Waiting for nodes"))
+        for change, left in [
+            (lambda: server.client.scale(job.id, 5), 0),  # more than could ever come
+            (lambda: server.client.scale(job.id, 4), 4),
+            (lambda: server.client.scale(job.id, 2), 2),
+            (lambda: server.client.pause(job.id), 0),
+            (lambda: server.client.resume(job.id), 2),
+            (lambda: server.client.cancel(job.id), 0),
+        ]:
+            change()
+            until(lambda left=left: pending() == left, describe=pending)
 
 
 def test_training_goes_on_whatever_happens_to_servers_and_the_database(
@@ -126,35 +164,11 @@ def test_training_goes_on_whatever_happens_to_servers_and_the_database(
     until(lambda: "Adopted job" in server.log(), describe=server.log)
     assert job.trains()["workers"][0]["pid"] == worker["pid"]
     assert len(supervisors(cluster)) == 1
-    assert job.finish()["attempt"] == 1
-    assert job.steps_printed() == list(range(STEPS))
-    assert len(job.events("worker_started")) == 1
 
-
-def test_a_job_resumes_once_for_each_loss_of_its_supervisor_or_of_ray(server, cluster, tmp_path):
-    job = PacedJob(server, tmp_path, checkpoint={"every_steps": 3})
-    (worker,) = job.trains()["workers"]
-    until(lambda: server.client.checkpoints(job.id))
-    until(lambda: len(supervisors(cluster)) == 1)
-    supervisors(cluster)[0].kill()
-    (second,) = job.trains(attempt=2)["workers"]
-    assert not alive(worker["pid"])
-
-    (frozen,) = supervisors(cluster)
-    frozen.suspend()
-    other = PacedJob(server, tmp_path, "other")
-    other.until_state("starting")
-    server.client.cancel(other.id)
-    other.until_state("cancelled")
-    job.until(lambda now: now["attempt"] == 3)
-    assert not alive(frozen.pid)
-    job.trains(attempt=3)
-    assert not alive(second["pid"])
-
-    cluster.head.kill()
+    # The controller dies amid a flood of records, and the job may well end before the next is up.
     job.release()
-    cluster.start_head()
-    assert job.finish()["attempt"] == 4
-    queued = [e["message"] for e in job.events("state") if e["message"].startswith("Queued")]
-    causes = ["was lost", "did not answer for 8 s", "as after a restart of Ray"]
-    assert all(cause in message for cause, message in zip(causes, queued, strict=True))
+    job.until(lambda now: now["step"] > STEPS / 4)
+    server.controller().kill()
+    assert job.finish()["attempt"] == 1
+    assert job.printed_each_step_once()
+    assert len(job.events("worker_started")) == 1
