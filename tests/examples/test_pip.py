@@ -10,9 +10,11 @@ from tests.support.clusters import Server, alive, until
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(900)]
 
 SLOW_PROJECT = 'build-system = {requires = [], build-backend = "slow", backend-path = ["."]}'
-SLOW_BUILD = (
-    "import os, time\nprint(os.getpid(), file=open('pid', 'w'), flush=True)\ntime.sleep(600)"
-)
+SLOW_BUILD = """
+import os, pathlib, time
+pathlib.Path("pid").write_text(str(os.getpid()))
+time.sleep(600)
+"""
 
 
 def make_wheel(folder, name, version, *requirements):

@@ -102,7 +102,7 @@ def test_through_the_server_it_outlasts_resizes_a_lost_node_and_a_pause(tmp_path
         return found["workers"], runs()
 
     with RayCluster() as cluster:
-        cluster.add_node(), cluster.add_node()
+        assert cluster.add_node().id != cluster.add_node().id
         with Server(tmp_path / "home", cluster=cluster) as server:
             client = server.client
             job = client.submit(spec, tmp_path / "train.py")
@@ -113,7 +113,7 @@ def test_through_the_server_it_outlasts_resizes_a_lost_node_and_a_pause(tmp_path
 
             cluster.node(first["node"]).kill()  # rank 0's, and it may not run on one worker
             server.until(job, lambda job: job["state"] == "queued")
-            cluster.add_node()
+            assert cluster.add_node().id
             trains_on(2)
 
             client.pause(job)
