@@ -17,7 +17,7 @@ TUNING = {
     "SUREFOOT_LEASE_TIME": "3",
     "SUREFOOT_SETTLE_TIME": "0",
     # No autoscaler runs here, so these never come.
-    "SUREFOOT_NODE_GROUPS": '[{"name": "spot", "max_nodes": 4, "cpus": 1, "labels": {"m": "spot"}}]',
+    "SUREFOOT_NODE_GROUPS": '[{"name": "s", "max_nodes": 4, "cpus": 1, "labels": {"m": "spot"}}]',
 }
 
 # For each line of input, prints how many workers Ray's autoscaler would be asked to place.
