@@ -12,6 +12,8 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
+from surefoot.checkpoints import catalog
+from surefoot.storage import Storage
 from surefoot_actors.soak.faults import DECK, Faults, are_gone, have_exited, training
 from surefoot_actors.soak.ground import STEPS, Broken, Ground, Json, wait
 from surefoot_actors.soak.nodes import RayCluster
@@ -35,6 +37,7 @@ class Soak:
     digest: str
     costs: list[Cost] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    stored: set[str] = field(default_factory=set)  # output files that the job must end with
     jobs: int = 0
     same: int = 0
 
@@ -42,6 +45,7 @@ class Soak:
         ground = self.ground
         while len(self.costs) < len(kinds):
             ground.submit()
+            self.stored = set()
             while len(self.costs) < len(kinds):
                 job = ground.until("two workers to train", lambda job: training(job)[1:])
                 if job["step"] >= _LAST_FAULT_BEFORE:
@@ -54,6 +58,9 @@ class Soak:
         ground, seen = self.ground, len(self.ground.events())
         label = f"{len(self.costs) + 1:4} {kind} at step {job['step']}"
         print(label, end=": ", flush=True)
+        # A file is safe once a checkpoint lists it. Before that it can die with its leader.
+        for manifest in catalog.list_checkpoints(Storage(str(ground.storage)))[-1:]:
+            self.stored |= manifest.artifacts.keys()
         blow = getattr(Faults(ground, job, self.random), kind)()
         left = ground.until("those hit to go", lambda now: are_gone(blow.victims, now))
         wait("their processes to end", lambda: have_exited(blow.victims))
@@ -88,7 +95,7 @@ class Soak:
         if missing := set(range(STEPS)) - set(client.metrics(job, "loss")["loss"]["step"]):
             self._complain(f"Job {job['id']} has no loss for the steps {sorted(missing)}.")
         files = {artifact["path"] for artifact in client.artifacts(job)}
-        if lacking := {"model.pt", *(f"step-{n}.txt" for n in range(0, STEPS, 100))} - files:
+        if lacking := {"model.pt", *self.stored} - files:
             self._complain(f"Job {job['id']} lacks the output files {sorted(lacking)}.")
 
     def _complain(self, problem: str) -> None:

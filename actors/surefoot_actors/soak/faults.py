@@ -150,7 +150,7 @@ class Faults:
 
     def _replace(self, node: RayNode) -> None:
         node.kill()
-        assert self.ground.cluster.add_node(WORKERS_PER_NODE).id
+        self.ground.await_node(self.ground.cluster.add_node(WORKERS_PER_NODE))
 
     def _see_off(self, victims: list[Json]) -> None:
         self.ground.until("the workers to be evicted", lambda job: are_gone(victims, job))

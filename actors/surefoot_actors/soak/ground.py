@@ -15,7 +15,7 @@ import psutil
 
 from surefoot.client import Client, ClientError
 from surefoot.home import TOKEN_FILE, URL_FILE
-from surefoot_actors.soak.nodes import RayCluster, clean_env, end_session
+from surefoot_actors.soak.nodes import RayCluster, RayNode, clean_env, end_session
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -75,7 +75,20 @@ class Ground:
                 start_new_session=True,
             )
 
+    def await_node(self, node: RayNode, tries: int = 3) -> None:
+        """Ray gives a node 30 s to start, which on a busy machine may not do."""
+        try:
+            assert node.id
+        except RuntimeError as error:
+            if tries == 1:
+                raise Broken(str(error)) from None
+            node.kill()
+            self.cluster.nodes.remove(node)
+            self.await_node(self.cluster.add_node(WORKERS_PER_NODE), tries - 1)
+
     def connect(self) -> None:
+        for node in list(self.cluster.nodes):
+            self.await_node(node)
         url = self._home / URL_FILE
         wait("the server to start", lambda: url.exists() or self._server.poll() is not None)
         if not url.exists():
