@@ -123,6 +123,7 @@ class Worker:
             blame, summary = "storage", str(error)
         print(traceback, end="")
         self.capture.flush()
+        self.link.flush()  # with a beat, which says how many steps were finished
         summary, traceback = self.mask(summary), self.mask(traceback)
         self.link.send(m.Failed(summary, traceback, blame, self.joining))
 
