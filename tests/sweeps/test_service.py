@@ -106,7 +106,8 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
 
         assert api.http.delete("/sweeps/tune").status_code == 204
         files, root = fsspec.url_to_fs(storage_url, use_listings_cache=False)
-        assert api.http.get("/jobs").json()["total"] == 0 and files.find(root) == []
+        assert api.http.get("/jobs").json()["total"] == 0
+        assert set(files.find(root)) <= {root}  # SeaweedFS lists an emptied folder as itself
 
 
 @pytest.mark.parametrize(
