@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from surefoot.jobs.reports import Launch, Orders
+from surefoot.jobs.reports import Launch
 from surefoot.jobs.spec import JobSpec
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Send, Start, Tell
@@ -25,7 +25,7 @@ class World:
         self.order(nodes=nodes)
 
     def order(self, **changes):
-        self.gang.order(replace(self.gang.roster.orders or Orders({}), **changes))
+        self.gang.order(replace(self.gang.roster.orders, **changes))
         self.settle()
 
     def hear(self, worker, message):
@@ -117,7 +117,8 @@ def test_a_script_that_answers_sigterm_with_zero_has_not_succeeded():
 
 
 def test_it_never_runs_below_min_and_lets_the_scheduler_see_that():
-    world = World({"a": 1, "b": 1}, workers=2)
+    world = World({"a": 1, "b": 1})
+    world.order(least=2)
     world.gang.exited(world.now, "w2", "node", "its node is gone.")
     world.order(nodes={"a": 1})
     world.obey_halts()
@@ -127,6 +128,13 @@ def test_it_never_runs_below_min_and_lets_the_scheduler_see_that():
     assert world.gang.reason == "Restarting: 1 of 2 workers ready."
     world.order(nodes={"a": 1, "c": 1})
     assert list(world.runs[2]) == ["w1", "w3"]
+
+
+def test_it_can_be_scaled_below_the_min_it_was_launched_with():
+    world = World({"a": 2}, workers=2)
+    world.order(nodes={"a": 1}, least=1)
+    world.obey_halts()
+    assert world.sizes == [2, 1]
 
 
 def test_the_rank_that_raised_is_blamed_though_its_peer_exits_first():

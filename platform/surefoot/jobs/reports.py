@@ -43,6 +43,7 @@ class Orders:
         frozenset()
     )  # nodes that were given notice; leave them out of `nodes`
     released: int = -1
+    least: int = 1  # the job's `workers.min`, which may have changed since its launch
 
 
 @dataclass(frozen=True)

@@ -141,11 +141,11 @@ class Gang(Machine):
         generation, ready = self.generation, self.roster.having(Status.READY)
         if generation.outcome or self.roster.orders.stop:
             self.end(now, generation.outcome or Outcome("stopped", "Stopped."))
-        elif len(ready) < self.spec.workers.min:
+        elif len(ready) < self.roster.orders.least:
             generation.since = now
             # A script's batch depends on its world size, so it never runs below `min`. Once none
             # of the workers counts as training, the scheduler queues the job and frees their room.
-            if self.roster.wanted < self.spec.workers.min:
+            if self.roster.wanted < self.roster.orders.least:
                 for worker in ready:
                     worker.admitted = False
         elif len(ready) >= self.roster.wanted or now - generation.since >= _STRAGGLER_PATIENCE:
@@ -313,7 +313,7 @@ class Gang(Machine):
         match generation.phase:
             case "gathering":
                 verb = "Restarting" if self.setbacks.has_stepped else "Starting"
-                wanted = max(self.spec.workers.min, self.roster.wanted)
+                wanted = max(self.roster.orders.least, self.roster.wanted)
                 installing = self.spec.pip and any(not w.hello for w in self.roster.present())
                 pip = " Installing the packages under `pip`." if installing else ""
                 return f"{verb}: {ready} of {wanted} workers ready.{pip}"
