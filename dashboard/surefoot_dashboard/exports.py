@@ -43,7 +43,7 @@ def metrics_tfevents(found: Named, began: float) -> Iterator[bytes]:
     for name, chunk in _chunks(found):
         summary = _field(5, _field(1, _field(1, name.encode()) + b"\x15\0\0\0\0"))
         shifted = chunk["step"].astype(np.uint64)[:, None] >> np.arange(0, 70, 7, dtype=np.uint64)
-        step = shifted.astype(np.uint8) & 0x7F
+        step = shifted.astype(np.uint8) & np.uint8(0x7F)
         step[:, :-1] |= 0x80
         with np.errstate(over="ignore"):  # scalars are 32 bits wide there
             value = _raw(chunk["value"], "<f4")

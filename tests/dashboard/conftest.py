@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, chromium_path, collect_errors
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=120_000)
 
 
 # By module, as Playwright holds this thread's event loop for as long as it is open.

@@ -38,13 +38,13 @@ def test_sign_in_submit_watch_resize_see_a_kill_and_cancel(page, tmp_path):
         page.wait_for_url(re.compile(r"/jobs/\w+$"))
         job = page.url.rpartition("/")[2]
 
-        seen = until_drawn(page, LOSS, timeout=120)[0]["x"][-1]
+        seen = until_drawn(page, LOSS)[0]["x"][-1]
         until_drawn(page, LOSS, f"data[0].x.at(-1) > {seen}")
 
         page.get_by_role("button", name="Resize").click()
         page.get_by_label("Maximum workers").fill("2")
         page.keyboard.press("Enter")
-        until_drawn(page, "#timeline", f"{marks('worker_joined')} === 2", timeout=120)
+        until_drawn(page, "#timeline", f"{marks('worker_joined')} === 2")
 
         both = server.until(job, lambda j: [w["state"] for w in j["workers"]] == ["training"] * 2)
         os.kill(both["workers"][0]["pid"], signal.SIGKILL)

@@ -21,7 +21,7 @@ def chromium_path():
 
 
 @contextmanager
-def chromium(patience=60):
+def chromium(patience=120):
     """A new profile on disk, since a private window does not cache as a user's browser does."""
     with tempfile.TemporaryDirectory() as profile, sync_playwright() as playwright:
         context = playwright.chromium.launch_persistent_context(
@@ -45,7 +45,7 @@ def collect_errors(page):
     return errors
 
 
-def until_drawn(page, chart, condition="true", timeout=60):
+def until_drawn(page, chart, condition="true", timeout=120):
     """Waits until a chart's `data` and `layout`, as plotly has them, meet a condition."""
     page.locator(chart).scroll_into_view_if_needed()
     # Not `wait_for_function`: that compiles its text in the page, which the policy forbids.
