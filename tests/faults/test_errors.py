@@ -48,7 +48,7 @@ def test_faults_of_the_machine_and_deaths_while_starting_use_up_no_tries(spread)
     with spread(script, 1, [5]) as job:
         job.ends_undisturbed()
     assert [cause for _, cause in job.losses()] == ["crashed"] * 3 + ["faulty"] * 4
-    assert len(job.steps_redone()) == 4
+    assert job.steps_redone() == [5] * 4
 
 
 def test_a_leader_whose_machine_fails_in_a_step_is_replaced(spread):

@@ -70,7 +70,7 @@ catalog.write_file = write_late
         until(lambda: not alive(frozen.pid))
         job.ends_undisturbed()
     assert job.losses() == [(frozen.id, "silent")] and job.steps_redone() == [0]
-    assert f"no heartbeat for {HEARTBEAT} s" in job.events("worker_lost")[0].message
+    assert "sent no heartbeat" in job.events("worker_lost")[0].message
     assert 4 not in [manifest.step for manifest in catalog.list_checkpoints(job.storage)]
     assert "stale.txt" not in catalog.list_artifacts(job.storage)
 
