@@ -210,7 +210,8 @@ class Controller:
                 nodes = {node: count for node, count in job.notes.nodes.items() if node in usable}
                 halted = self._halt(job)
                 stop = halted.stop if halted else None
-                orders = Orders(nodes, job.row.acked, stop, draining)
+                least = job.row.spec.workers.min
+                orders = Orders(nodes, job.row.acked, stop, draining, least=least)
                 pause = min(pause, link.send(orders, interval))
         return pause
 
