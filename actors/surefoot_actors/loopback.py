@@ -1,5 +1,6 @@
 """The settings that keep a local Ray on loopback. Ray reads some of them as it is imported."""
 
+import os
 import secrets
 import site
 from pathlib import Path
@@ -9,6 +10,8 @@ LEAN = {
     # An idle process for each CPU, none of which a worker could use.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Its limit of one start per CPU would queue a supervisor behind the loading of torch.
+    "RAY_worker_maximum_startup_concurrency": str(max(4, os.cpu_count() or 1)),
     # Figures for Ray's own dashboard, which is off.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
