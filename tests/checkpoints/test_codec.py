@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from surefoot.checkpoints import catalog, snapshot
-from surefoot.checkpoints.codec import Encoder, UnsupportedState, pack, unpack
+from surefoot.checkpoints.codec import Encoder, UnsupportedState, pack, save_tensors, unpack
 from surefoot.checkpoints.snapshot import Snapshot
 from tests.support.cases import assert_close, reference, script
 from tests.support.jobs import Job
@@ -73,9 +74,16 @@ def test_a_copy_is_safe_from_later_steps_and_splits_into_shards(monkeypatch):
     taken = Snapshot({"all": encoder.encode(live, "all")}, encoder.tensors)
     for tensor in live:
         tensor.zero_()
-    files = dict(taken.files())
+    files = {name: b"".join(pieces) for name, pieces in taken.files()}
     assert len(files) == 13 and json.loads(files["state.json"])
     assert [int(t[0]) for t in Snapshot.from_files(files.values()).part("all")] == list(range(23))
+
+
+def test_the_safetensors_library_can_map_a_shard(tmp_path):
+    tensors = [torch.ones(3, dtype=kind) for kind in (torch.bool, torch.float16, torch.float64)]
+    (tmp_path / "shard").write_bytes(b"".join(save_tensors(tensors, first=9)))
+    loaded = safetensors.torch.load_file(tmp_path / "shard")
+    torch.testing.assert_close(loaded, dict(zip(["9", "10", "11"], tensors, strict=True)))
 
 
 # Stopped at step 7 of 10, in its second loop. It holds each kind of state that the format has.

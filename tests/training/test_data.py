@@ -155,4 +155,6 @@ def test_batches_keep_their_kind_on_the_way_to_the_device():
     pair, rest = copy_to(batch, meta)
     assert type(pair.right) is Encoding and pair.left.text == "a" and rest["rest"][1:] == (4, None)
     assert pair.left.ids.is_meta and pair.right["input_ids"].is_meta and rest["rest"][0].is_meta
+    packed = copy_to(torch.nn.utils.rnn.pack_sequence([ids]), meta)
+    assert packed.data.is_meta and not packed.batch_sizes.is_meta
     assert not batch[0].right["input_ids"].is_meta

@@ -11,7 +11,7 @@ blobs/                            those files' bytes, which checkpoints share
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -63,9 +63,14 @@ class Manifest(BaseModel, frozen=True):
         return sum(file.size for file in self.files.values())
 
 
-def write_file(job: Storage, path: str, data: bytes) -> StoredFile:
-    job.write(path, data)
-    return StoredFile(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+def write_file(job: Storage, path: str, data: bytes | Sequence[memoryview]) -> StoredFile:
+    """`data` may come in pieces."""
+    pieces, digest = [memoryview(data)] if isinstance(data, bytes) else data, hashlib.sha256()
+    with job.create(path) as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+    return StoredFile(size=sum(map(len, pieces)), sha256=digest.hexdigest())
 
 
 def read_file(job: Storage, path: str, expected: StoredFile) -> bytes:

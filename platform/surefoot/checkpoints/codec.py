@@ -9,6 +9,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -180,16 +181,28 @@ def as_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-def save_tensors(tensors: Sequence[Tensor], first: int = 0) -> bytes:
-    """A safetensors file whose keys count up from `first`."""
-    seen: set[int] = set()
-    named = {}
-    for index, tensor in enumerate(tensors, first):
-        # safetensors refuses two views of one allocation.
-        address = tensor.untyped_storage().data_ptr()
-        named[str(index)] = tensor.clone() if address in seen else tensor
-        seen.add(address)
-    return safetensors.torch.save(named)
+def save_tensors(tensors: Sequence[Tensor], first: int = 0) -> list[memoryview]:
+    """A safetensors file whose keys count up from `first`: its header, then the tensors' memory.
+
+    The library's own writer would copy every byte twice, and hold up training while it did.
+    """
+    entries, bodies, end = {}, [], 0
+    # Widest types first, so that each tensor is aligned.
+    for index, tensor in sorted(enumerate(tensors, first), key=lambda pair: -pair[1].itemsize):
+        span = [end, end := end + tensor.nbytes]
+        entries[index] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+        if tensor.numel():
+            bodies.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    return [memoryview(len(header).to_bytes(8, "little") + header), *bodies]
+
+
+@cache
+def _name(dtype: torch.dtype) -> str:
+    """What safetensors calls this type."""
+    sample = safetensors.torch.save({"it": torch.empty(0, dtype=dtype)})
+    return json.loads(sample[8:])["it"]["dtype"]
 
 
 def load_tensors(data: bytes) -> list[Tensor]:
@@ -201,7 +214,7 @@ def pack(value: Any, path: str) -> bytes:
     """A small value as one string of bytes: a line of JSON, then its tensors."""
     encoder = Encoder()
     line = json.dumps(encoder.encode(value, path)).encode()
-    return line + b"\n" + (save_tensors(encoder.tensors) if encoder.tensors else b"")
+    return b"".join([line, b"\n", *(save_tensors(encoder.tensors) if encoder.tensors else ())])
 
 
 def unpack(data: bytes, device: torch.device = CPU) -> Any:

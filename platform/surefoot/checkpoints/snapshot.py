@@ -13,7 +13,7 @@ from surefoot.checkpoints.codec import CPU, Decoder, load_tensors, save_tensors
 from surefoot.storage import Storage
 
 STATE = "state.json"
-# Bounds the extra memory that writing takes, and how long one call holds the interpreter.
+# Bounds the extra memory that reading takes, and how long one call holds the interpreter.
 SHARD_BYTES = 64 << 20
 
 
@@ -29,9 +29,9 @@ class Snapshot:
     def size(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
-    def files(self) -> Iterator[tuple[str, bytes]]:
-        """`STATE`, then the tensors in order."""
-        yield STATE, json.dumps(self.parts, allow_nan=False).encode()
+    def files(self) -> Iterator[tuple[str, list[memoryview]]]:
+        """`STATE`, then the tensors in order. Each file comes in pieces."""
+        yield STATE, [memoryview(json.dumps(self.parts, allow_nan=False).encode())]
         first = size = shard = 0
         for end, tensor in enumerate(self.tensors, 1):
             size += tensor.nbytes

@@ -102,4 +102,4 @@ def _open_postgres(url: URL) -> Engine:
     try:
         return create_engine(url, pool_pre_ping=True, max_overflow=20, hide_parameters=True)
     except ImportError:
-        raise UnusableDatabase("PostgreSQL needs: pip install 'surefoot[postgres]'") from None
+        raise UnusableDatabase("PostgreSQL needs: pip install 'psycopg[binary]'") from None

@@ -24,7 +24,7 @@ def copy_to(value: Any, device: torch.device) -> Any:
         return {key: copy_to(item, device) for key, item in value.items()}
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
         # Its batch sizes must stay on the CPU.
-        return value.to(device, copy=True)
+        return value._replace(data=value.data.detach().clone()).to(device)
     if isinstance(value, tuple | list):
         items = [copy_to(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -86,7 +86,7 @@ class Saver:
         )
         return m.Saved(manifest, time.monotonic() - started, draft.asked)
 
-    def _write_file(self, path: str, data: bytes) -> catalog.StoredFile:
+    def _write_file(self, path: str, data: list[memoryview]) -> catalog.StoredFile:
         """A write to a lost mount may neither end nor fail."""
         late = m.NotSaved(f"the storage has not answered for {STORAGE_SILENCE} s")
         alarm = threading.Timer(STORAGE_SILENCE, self._link.send, [late])
