@@ -51,6 +51,7 @@ def test_faults_of_the_machine_and_deaths_while_starting_use_up_no_tries(spread)
     assert job.steps_redone() == [5] * 4
 
 
+@pytest.mark.slow
 def test_a_leader_whose_machine_fails_in_a_step_is_replaced(spread):
     """To the loop, its exception looks like a `break`, which must not reach the replacement."""
     fault = "if step.index == 3 and run.is_leader and once('a'): raise OSError(5, 'I/O error')"
@@ -62,6 +63,7 @@ def test_a_leader_whose_machine_fails_in_a_step_is_replaced(spread):
     assert [cause for _, cause in job.losses()] == ["faulty"] and job.steps_redone() == [0]
 
 
+@pytest.mark.slow
 def test_a_script_that_prints_without_end_trains_on_and_keeps_its_last_words(spread):
     flood = """
 import subprocess

@@ -171,10 +171,8 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize(
-    "what",
-    [pytest.param(what, marks=() if "evaluation" in what else pytest.mark.slow) for what in SLOW],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("what", SLOW)
 def test_what_is_only_slow_is_left_alone(spread, what):
     script = mlp.script(setup="import time", **SLOW[what])
     with spread(script, 2, step_timeout=3, heartbeat_timeout=HEARTBEAT) as job:
