@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests of one file share their clusters and servers.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-all lint bench
 
@@ -14,10 +16,10 @@ demo: install
 	$(BIN)/surefoot demo
 
 test: install
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-all: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)

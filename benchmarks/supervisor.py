@@ -24,7 +24,7 @@ from surefoot.supervision.supervisor import TICK, Supervisor
 from surefoot.training.transport import Transport
 
 PER_NODE = 8
-SYNCS_PER_SECOND, BEAT_EVERY = 4, 0.25
+SYNCS_PER_SECOND, BEAT_EVERY = 1, 0.5
 SECONDS = dict.fromkeys(["data", "compute", "waiting", "communication"], 1.0)
 
 

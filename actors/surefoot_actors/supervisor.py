@@ -8,7 +8,7 @@ import ray
 
 from surefoot.jobs.reports import Launch, Orders, Report
 from surefoot.supervision import messages as m
-from surefoot.supervision.supervisor import TICK, Supervisor
+from surefoot.supervision.supervisor import Supervisor
 from surefoot.workers.packages import NotInstalled
 from surefoot_actors.fleet import RayFleet
 
@@ -38,7 +38,7 @@ class SupervisorActor:
     async def _keep_ticking(self) -> None:
         try:
             while True:
-                await asyncio.sleep(TICK)
+                await asyncio.sleep(self._core.tick_every)
                 self._core.tick()
         except Exception:
             # With no deadlines the job could hang. The controller starts a new supervisor.

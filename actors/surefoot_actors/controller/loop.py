@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 # A request to this server, or a supervisor's answer, begins a turn at once. For the rest the loop
 # polls: briskly while a change is under way, and otherwise seldom, to leave the CPUs to training.
-BRISK, BRISK_FOR = 0.1, 5.0
-TURN = 0.5  # also between calls to a supervisor
-LOOK = 1.0  # between looks at Ray
+BRISK, BRISK_FOR = 0.1, 1.0
+TURN = 1.0  # also between calls to a supervisor
+LOOK = 0.9  # between looks at Ray: just under a turn, so that none is skipped
 SYNCS_PER_SECOND = 100  # of all supervisors together; each is a transaction
 SWEEP_INTERVAL = 10.0
 CANCEL_PATIENCE = 10.0  # with a silent supervisor whose job is not wanted any more

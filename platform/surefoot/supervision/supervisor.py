@@ -14,7 +14,7 @@ from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import Status
 
-TICK = 0.05  # seconds between calls to `tick`
+TICK = 0.05  # seconds between calls to `tick`, at the most often
 _STORAGE_GRACE = 30.0  # how long a job that has failed or stopped waits for its last commits
 _LONGEST_TICK = 0.5
 # A decision looks at every worker, so a larger job takes one per tick and not one per message.
@@ -48,6 +48,11 @@ class Supervisor:
         self._ended_at: float | None = None
         self._total_steps: int | None = None
         self._useful_workers: int | None = None
+
+    @property
+    def tick_every(self) -> float:
+        """A small job decides at each message, and needs ticks only for its deadlines."""
+        return 5 * TICK if len(self.machine.roster.workers) <= _EAGER_UP_TO else TICK
 
     def sync(self, orders: Orders) -> Report:
         self.machine.order(orders)

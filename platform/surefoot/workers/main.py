@@ -26,7 +26,7 @@ from surefoot.workers.vitals import Vitals
 if TYPE_CHECKING:
     from surefoot.training.transport import Transport
 
-_BEAT_EVERY = 0.25
+_BEAT_EVERY = 0.5
 FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable")
 
 
