@@ -60,6 +60,8 @@ def test_a_job_resumes_once_for_each_loss(postgres_url, s3_url, tmp_path):
         causes = ["was lost", "did not answer for 8 s", "restart of Ray", "head was given notice"]
         assert all(cause in message for cause, message in zip(causes, queued, strict=True))
         assert len(job.events("resumed")) == 4
+        costs = [event["data"] for event in job.events("recovered")]
+        assert len(costs) == 3 and all(cost["seconds"] > 0 for cost in costs)
         (done,) = server.client.download(job.id, tmp_path / "out")
         until(lambda: not alive(third["pid"]))  # whose node outlived the killed head
         assert done.read_text() == "done" and not (server.home / "storage").exists()

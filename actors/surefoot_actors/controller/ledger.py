@@ -69,6 +69,8 @@ class Ledger:
                 launch = Launch(
                     job_id, attempt, job.row.spec, settings.storage_url, settings.cache_dir, secrets
                 )
+                if notes.lost_at is not None:
+                    launch = replace(launch, lost=(max(0, now - notes.lost_at), job.row.step))
             job = control.read_job(connection, job_id)
         self._remember(job_id, job)
         return launch

@@ -65,6 +65,8 @@ def after_report(
     elapsed = max(0, now - job.notes.counted_at)
     progressed = report.step is not None and report.step > row.step
     notes = replace(job.notes, counted_at=now, losses=0 if progressed else job.notes.losses)
+    if report.phase == "running":
+        notes = replace(notes, lost_at=None)
     known = {
         "step": report.step,
         "total_steps": report.total_steps,
@@ -100,7 +102,8 @@ def after_loss(
     job: OpenJob, now: float, halted: Halt | None, cause: str, *, blame: bool
 ) -> Verdict:
     """For a job whose supervisor is gone. Without `blame`, all of Ray went with it."""
-    job = OpenJob(job.row, replace(job.notes, losses=job.notes.losses + blame))
+    lost_at = job.notes.counted_at if job.row.state == State.RUNNING else job.notes.lost_at
+    job = OpenJob(job.row, replace(job.notes, losses=job.notes.losses + blame, lost_at=lost_at))
     if halted and halted.state != State.QUEUED:
         return _ended(job, now, halted.state, halted.reason, {})
     if job.notes.losses >= MOST_LOSSES:
@@ -122,7 +125,7 @@ def _ended(job: OpenJob, now: float, state: State, why: str, columns: dict[str, 
         notes = replace(job.notes, nodes={}, since=now, requeue=reason)
         columns = {**columns, "queued_at": job.row.queued_at}  # it keeps its place in the queue
     else:
-        notes = replace(job.notes, nodes={}, requeue=None, losses=0)
+        notes = replace(job.notes, nodes={}, requeue=None, losses=0, lost_at=None)
     return Verdict(state, reason, {**columns, "workers": (), "notes": notes.column()})
 
 

@@ -26,6 +26,8 @@ class Launch:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     worker_env: dict[str, str] = field(default_factory=dict)  # set before the spec's own `env`
     breakpoints: tuple[int, ...] = ()  # steps to wait before, until `Orders.released` reaches them
+    # If the last supervisor was lost: how many seconds ago, and after how many steps.
+    lost: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,7 @@ class Notes:
     requeue: str | None = None  # why it is being, or was, put back in the queue
     counted_at: float = 0  # `seconds_run` and `gpu_seconds` are counted up to this time
     losses: int = 0  # supervisors lost since the job last finished a step
+    lost_at: float | None = None  # the last word of a lost supervisor, until another one trains
 
     def column(self) -> dict[str, Any]:
         return asdict(self)

@@ -19,6 +19,9 @@ _CANCEL_GRACE, _CANCEL_SAVE_GRACE = 2.0, 20.0
 class Membership(Recovery):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
+        if launch.lost is not None:
+            seconds, self.setbacks.step = launch.lost
+            self.setbacks.strike(-seconds)  # a supervisor's clock starts at 0
         self._breakpoints = launch.breakpoints
         self._save_after = 0.0
         self._save_patience = self.spec.step_timeout

@@ -23,8 +23,8 @@ def copy_to(value: Any, device: torch.device) -> Any:
     if isinstance(value, Mapping):
         return {key: copy_to(item, device) for key, item in value.items()}
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-        # Its batch sizes must stay on the CPU.
-        return value._replace(data=value.data.detach().clone()).to(device)
+        data, sizes, *order = value  # its batch sizes must stay on the CPU
+        return type(value)(copy_to(data, device), sizes, *copy_to(order, device))
     if isinstance(value, tuple | list):
         items = [copy_to(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
