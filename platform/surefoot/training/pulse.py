@@ -44,8 +44,8 @@ class Pulse:
         now = time.perf_counter()
         if self.in_step:
             self._seconds[self.activity] += now - self._since
+        self.ticks += 1  # first, so that no heartbeat shows the new activity with the old count
         self.activity, self._since = activity, now
-        self.ticks += 1
 
     def spent(self, *activities: Activity) -> float:
         """Seconds within loops, up to the last change of activity."""

@@ -1,5 +1,6 @@
 """What a worker's heartbeat says."""
 
+import copy
 import sys
 import threading
 import time
@@ -32,7 +33,8 @@ class Vitals:
         threading.Thread(target=self._keep_measuring, name="surefoot-usage", daemon=True).start()
 
     def beat(self) -> list[m.Message]:
-        pulse, stack, moving = self._pulse, "", False
+        # Of one moment: a wait that has just begun, with old ticks, would look like a long one.
+        pulse, stack, moving = copy.copy(self._pulse), "", False
         if pulse.ticks != self._ticks:
             self._ticks, self._since, self._functions = pulse.ticks, time.monotonic(), []
         elif time.monotonic() - self._since > _STILL and pulse.activity != "parked":
