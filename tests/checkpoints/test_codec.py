@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
@@ -77,6 +78,15 @@ def test_a_copy_is_safe_from_later_steps_and_splits_into_shards(monkeypatch):
     files = {name: b"".join(pieces) for name, pieces in taken.files()}
     assert len(files) == 13 and json.loads(files["state.json"])
     assert [int(t[0]) for t in Snapshot.from_files(files.values()).part("all")] == list(range(23))
+
+
+def test_a_state_that_was_read_is_freed_without_a_collection():
+    encoder = Encoder(copy=True)
+    taken = Snapshot({"it": encoder.encode(torch.ones(3), "it")}, encoder.tensors)
+    stored = weakref.ref(taken.tensors[0])
+    taken.part("it")
+    del taken, encoder
+    assert stored() is None
 
 
 def test_the_safetensors_library_can_map_a_shard(tmp_path):

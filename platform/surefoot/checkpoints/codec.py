@@ -123,7 +123,10 @@ class Decoder:
         self._tensors = tensors
         self._device = device
         self._built: dict[int, Tensor] = {}
-        self._readers: dict[str, Callable[[Any], Any]] = {
+
+    def _reader(self, tag: str) -> Callable[[Any], Any]:
+        # Not kept in `self`: that cycle would hold a whole state until the next full collection.
+        readers: dict[str, Callable[[Any], Any]] = {
             "float": float,
             "tensor": self._tensor,
             "sparse": self._sparse,
@@ -135,10 +138,11 @@ class Decoder:
             "complex": lambda body: complex(*self.decode(body)),
             "range": lambda body: range(*body),
             "dtype": lambda body: getattr(torch, body),
-            "device": lambda body: device if body else CPU,
+            "device": lambda body: self._device if body else CPU,
             "path": Path,
             "numpy": self._numpy,
         }
+        return readers[tag]
 
     def decode(self, tree: Any) -> Any:
         if isinstance(tree, list):
@@ -150,7 +154,7 @@ class Decoder:
             return _MAPPINGS[tag](dict(self.decode(body)))
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](self.decode(body))
-        return self._readers[tag](body)
+        return self._reader(tag)(body)
 
     def _tensor(self, body: list[Any]) -> Tensor:
         index, order, accelerated = body
