@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.clusters import RayCluster, Server, alive, until
-from tests.support.paced import PacedJob
+from tests.support.paced import STEPS, PacedJob
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 pytest_plugins = ["tests.support.servers"]
@@ -55,7 +55,10 @@ def test_a_job_resumes_once_for_each_loss(postgres_url, s3_url, tmp_path):
         cluster.add_node()
 
         assert job.finish()["attempt"] == 5
-        assert job.steps_printed().count(noticed["step"] - 1) == 1
+        *_, before_notice, after_notice = (event["step"] for event in job.events("resumed"))
+        assert after_notice == noticed["step"]
+        # Losses without notice may have repeated any of these steps, but this one repeats none.
+        assert job.steps_printed()[before_notice - STEPS :] == list(range(before_notice, STEPS))
         queued = [e["message"] for e in job.events("state") if e["message"].startswith("Queued")]
         causes = ["was lost", "did not answer for 8 s", "restart of Ray", "head was given notice"]
         assert all(cause in message for cause, message in zip(causes, queued, strict=True))
