@@ -1,6 +1,7 @@
 """Surefoot through a real server, beside torchrun, Ray Train and torchft on the same work.
 
-Systems take turns within each repeat. Long trials run once, unless --repeats is given.
+Steps are timed in turns of a second, and other trials take turns by the run. Long trials run once,
+unless --repeats is given.
 Run it from the repository's root, on Linux, on a quiet machine. It exits with 1 if a run failed
 or the systems' losses differ; a missed target is only reported.
 """
@@ -12,14 +13,15 @@ import platform
 import signal
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks.peers import chart, report, trials
@@ -27,10 +29,12 @@ from benchmarks.peers.environments import REQUIREMENTS, python_of
 from benchmarks.peers.measures import MEASURES, MODELS, NEED_TWO_WORKERS, ROWS, Row
 from benchmarks.peers.report import Case, Results
 from benchmarks.peers.runs import Plan, Run, RunFailed
-from benchmarks.peers.systems import SYSTEMS, running
-from tests.support.clusters import Server
+from benchmarks.peers.systems import SYSTEMS, running, serving
+from benchmarks.peers.trials import Figures
+from benchmarks.peers.turns import take_turns
 
 _REPEATS = 3
+_TURN_SECONDS = 1.0
 
 
 def parse() -> argparse.Namespace:
@@ -39,7 +43,7 @@ def parse() -> argparse.Namespace:
     for flag, choices in (("--measures", MEASURES), ("--systems", SYSTEMS), ("--models", MODELS)):
         add(flag, nargs="+", choices=choices, default=choices, metavar="", help=", ".join(choices))
     add("--repeats", type=int, help=f"default: {_REPEATS}")
-    add("--seconds", type=float, help="of steps to time in each run (default: 3)")
+    add("--rounds", type=int, default=20, help="of turns, in which steps are timed (default: 20)")
     add("--workers", type=int, choices=(1, 2, 4, 8), help="default: 2, or 1 on a single GPU")
     add("--micro-batches", type=int, choices=(2, 4, 8, 16, 32), default=8, help="in a step")
     add("--cpu", action="store_true", help="leave CUDA devices unused")
@@ -86,32 +90,50 @@ def schedule(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Case]
                 yield Case(trial, model, systems[(turn + repeat) % len(systems)])
 
 
-def measure(cases: Sequence[Case], options: argparse.Namespace) -> tuple[Results, list[str]]:
-    results: Results = defaultdict(list)
-    problems, server, workers = [], None, options.workers
-    seconds = options.seconds or (0.5 if options.quick else 3.0)
-    base = Plan("mlp-tiny", workers, workers, options.micro_batches, bool(options.gpus))
+def time_steps(
+    cases: Sequence[Case], base: Plan, options: argparse.Namespace
+) -> Iterator[tuple[Case, list[Figures] | RunFailed]]:
+    rounds, seconds = (2, 0.5) if options.quick else (options.rounds, _TURN_SECONDS)
+    for model in dict.fromkeys(case.model for case in cases):
+        playing = {case.system: case for case in cases if case.model == model}
+        start = partial(running, plan=replace(base, model=model), server=None)
+        try:
+            turns = take_turns(start, list(playing), rounds, seconds)
+            yield from ((case, turns[system]) for system, case in playing.items())
+        except RunFailed as error:
+            yield Case(take_turns.__name__, model, "all"), error
 
+
+def run_trials(
+    cases: Sequence[Case], base: Plan, options: argparse.Namespace
+) -> Iterator[tuple[Case, list[Figures] | RunFailed]]:
     def start(case: Case, **changes: Any) -> AbstractContextManager[Run]:
         return running(case.system, replace(base, model=case.model, **changes), server)
 
-    with ExitStack() as stack:
-        if any(case.system.startswith("surefoot") for case in cases):
-            home = Path(stack.enter_context(tempfile.TemporaryDirectory()), "home")
-            pool = "--cpus", workers, "--gpus", workers * base.cuda
-            server = stack.enter_context(Server(home, *pool))
-            with running("surefoot", base, server) as warming:
-                warming.reach(0)
-        for number, case in enumerate(cases, 1):
-            bench = trials.Bench(partial(start, case), case.system, workers, seconds, options.quick)
+    served = any(case.system.startswith("surefoot") for case in cases)
+    with serving(base) if served else nullcontext() as server:
+        for case in cases:
+            bench = trials.Bench(partial(start, case), case.system, base.workers, options.quick)
             try:
-                figures = getattr(trials, case.trial)(bench)
-                results[case].append(figures)
-                told = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+                yield case, [getattr(trials, case.trial)(bench)]
             except RunFailed as error:
-                problems.append(f"{' '.join(case)} failed. {error}")
-                told = "failed"
-            print(f"[{number}/{len(cases)}] {' '.join(case)}: {told}", file=sys.stderr)
+                yield case, error
+
+
+def measure(cases: Sequence[Case], options: argparse.Namespace) -> tuple[Results, list[str]]:
+    results: Results = defaultdict(list)
+    problems = []
+    base = Plan("", options.workers, options.workers, options.micro_batches, bool(options.gpus))
+    timed = [case for case in cases if case.trial == take_turns.__name__]
+    others = [case for case in cases if case not in timed]
+    for case, runs in chain(time_steps(timed, base, options), run_trials(others, base, options)):
+        if isinstance(runs, RunFailed):
+            problems.append(f"{' '.join(case)} failed. {runs}")
+            told = "failed"
+        else:
+            results[case] += runs
+            told = ", ".join(f"{name} {median(run[name] for run in runs):.4g}" for name in runs[0])
+        print(f"{' '.join(case)}: {told}", file=sys.stderr)
     return results, problems + report.unequal_work(results)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from benchmarks.peers import trials
+from benchmarks.peers.turns import take_turns
 
 PEERS = ("torchrun", "ray-train", "torchft")
 UNITS = {"s": 1, "ms": 1e3, "MB": 1e-6, "%": 100}  # any other is shown as measured
@@ -14,7 +15,7 @@ class Row:
     measure: str
     title: str
     unit: str
-    trial: Callable[[trials.Bench], trials.Figures]
+    trial: Callable[..., object]
     figure: str
     model: str
     systems: tuple[str, ...]  # the first is compared with each of the others
@@ -28,7 +29,7 @@ class Row:
 def _steps(model: str, target: float, *peers: str) -> Row:
     systems = ("surefoot", "torchrun", "ddp-one-batch", "no-communication", *peers)
     ratios = {"torchrun": target}
-    return Row("step", "Time per step", "ms", trials.steady, "step", model, systems, ratios)
+    return Row("step", "Time per step", "ms", take_turns, "step", model, systems, ratios)
 
 
 _ALL, _PAIR, _LIVE = ("surefoot", *PEERS), ("surefoot", "torchrun"), ("surefoot", "torchft")
@@ -41,7 +42,7 @@ ROWS = [
     _steps("transformer", 1.03, "ray-train", "torchft"),
     _steps("cnn", 1.03, "ray-train", "torchft"),
     *(
-        Row("exact", "Time per step in exact mode", "ms", trials.steady, "step", model,
+        Row("exact", "Time per step in exact mode", "ms", take_turns, "step", model,
             ("surefoot-exact", "surefoot"), {"surefoot": 1.1})
         for model in ("mlp", "transformer", "cnn")
     ),
@@ -58,7 +59,7 @@ ROWS = [
         dict.fromkeys(PEERS, 1), limit=85, more_is_better=True, once=True),
     Row("churn", "Throughput with a kill every 15 s", "batches/s", trials.churn, "throughput",
         "mlp", _ALL, dict.fromkeys(PEERS, 1), more_is_better=True, once=True),
-    Row("start", "Submit to the first step", "s", trials.steady, "start", "mlp", _ALL,
+    Row("start", "Submit to the first step", "s", trials.start, "start", "mlp", _ALL,
         {"torchrun": 1}),
     *(
         Row("checkpoint", "Training blocked by a checkpoint", "ms", trials.checkpoint, "blocked",
@@ -79,7 +80,7 @@ ROWS = [
         ("surefoot",), limit=2, once=True),
     Row("growth", "The server's and Ray's growth meanwhile", "MB", trials.growth, "service",
         "mlp-tiny", ("surefoot",), once=True),
-    Row("scale", "Time per step at ten times the parameters", "times", trials.steady, "step",
+    Row("scale", "Time per step at ten times the parameters", "times", take_turns, "step",
         "mlp-24m", _PAIR, limit=11, per="mlp", once=True),
     Row("scale", "Kill to the next new step at ten times the parameters", "times", trials.kill,
         "stall", "mlp-24m", ("surefoot",), limit=11, per="mlp", once=True),

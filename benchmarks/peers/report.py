@@ -70,7 +70,7 @@ def unequal_work(results: Results) -> list[str]:
     losses: dict[str, dict[str, float]] = defaultdict(dict)
     for case, runs in results.items():
         # These two are limits, and do other arithmetic by design.
-        if case.trial == "steady" and case.system not in ("ddp-one-batch", "no-communication"):
+        if "loss" in runs[0] and case.system not in ("ddp-one-batch", "no-communication"):
             losses[case.model][case.system] = median(figures["loss"] for figures in runs)
     return [
         f"The systems' losses on {model} differ, so their work does: {found}"

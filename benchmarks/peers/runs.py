@@ -2,15 +2,25 @@
 
 import json
 import shutil
+import signal
 import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import psutil
+
 _POLL, _PATIENCE = 0.05, 180.0
+
+
+def signal_all(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class RunFailed(Exception):
@@ -77,6 +87,12 @@ class Run(ABC):
         """The next worker to finish a step is sent SIGKILL."""
         (self.folder / "kill").touch()
 
+    def freeze(self) -> None:
+        signal_all(self.processes(), signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        signal_all(self.processes(), signal.SIGCONT)
+
     def until(self, condition: Callable[[], object]) -> None:
         """Fails once no step has come for a long time."""
         heard = time.monotonic()
@@ -111,6 +127,10 @@ class Run(ABC):
 
     @abstractmethod
     def stop(self) -> None: ...
+
+    @abstractmethod
+    def processes(self) -> list[psutil.Process]:
+        """The workers, and whatever serves them."""
 
     @abstractmethod
     def ended(self) -> bool: ...

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,10 +14,10 @@ from typing import Any
 import psutil
 
 from benchmarks.peers.environments import python_of
-from benchmarks.peers.runs import Plan, Run
+from benchmarks.peers.runs import Plan, Run, signal_all
 from surefoot.jobs.states import FINISHED
 from surefoot_actors.loopback import loopback_env
-from tests.support.clusters import Server, alive, clean_env, free_port, until
+from tests.support.clusters import Server, alive, clean_env, free_port, session_members, until
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -27,16 +28,24 @@ def family(pid: int) -> list[psutil.Process]:
     return []
 
 
-def signal_all(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+def processes_of(server: Server) -> list[psutil.Process]:
+    return [psutil.Process(server.process.pid), *session_members(server.controller().pid)]
+
+
+@contextmanager
+def serving(plan: Plan) -> Iterator[Server]:
+    """A warm server: one that has run a job."""
+    pool = "--cpus", plan.most_workers, "--gpus", plan.most_workers * plan.cuda
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder, "home"), *pool) as server:
+        with Surefoot(replace(plan, model="mlp-tiny"), server) as warming:
+            warming.reach(0)
+        yield server
 
 
 @contextmanager
 def frozen(server: Server) -> Iterator[None]:
     """So that the peers do not pay for Surefoot's idle server."""
-    processes = family(server.process.pid)
+    processes = processes_of(server)
     signal_all(processes, signal.SIGSTOP)
     try:
         yield
@@ -72,6 +81,9 @@ class Surefoot(Run):
             self._client.wait(self._job, timeout=120)
             self._client.delete(self._job)
 
+    def processes(self) -> list[psutil.Process]:
+        return processes_of(self.server)
+
     def ended(self) -> bool:
         return self._client.job(self._job)["state"] in FINISHED
 
@@ -105,6 +117,9 @@ class Peer(Run):
                 signal_all(members := family(process.pid), signal.SIGKILL)
                 process.wait()
                 until(lambda members=members: not any(alive(member.pid) for member in members))
+
+    def processes(self) -> list[psutil.Process]:
+        return [member for process in self._processes for member in family(process.pid)]
 
     def ended(self) -> bool:
         return any(process.poll() is not None for process in self._processes)
@@ -175,10 +190,11 @@ SYSTEMS: dict[str, tuple[type[Run], dict[str, bool]]] = {
 
 @contextmanager
 def running(system: str, plan: Plan, server: Server | None) -> Iterator[Run]:
+    """Without a `server`, Surefoot starts one for this run."""
     kind, changes = SYSTEMS[system]
     plan = replace(plan, **changes)
     if kind is Surefoot:
-        with Surefoot(plan, server) as run:
+        with nullcontext(server) if server else serving(plan) as own, Surefoot(plan, own) as run:
             yield run
     else:
         with frozen(server) if server else nullcontext(), kind(plan) as run:

@@ -10,11 +10,9 @@ from statistics import fmean, median
 import psutil
 
 from benchmarks.peers.runs import Run, Step
-from benchmarks.peers.systems import Surefoot, family
 
 Figures = dict[str, float]
 WARM_UP = 5  # steps
-SAME_WORK_STEP = 4  # whose loss all systems must agree on
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,6 @@ class Bench:
     run: Callable[..., AbstractContextManager[Run]]  # takes changes to the plan
     system: str
     workers: int
-    seconds: float  # of steps to time
     quick: bool
 
     def checkpoints(self, every: int) -> int:
@@ -48,18 +45,10 @@ def throughput(steps: Sequence[Step], start: float, end: float) -> float:
     return sum(step.part for step in new) / (end - start)
 
 
-def steady(bench: Bench) -> Figures:
+def start(bench: Bench) -> Figures:
     with bench.run() as run:
-        run.reach(WARM_UP)
-        run.go_on_for(bench.seconds)
-        submitted = run.submitted
-    times = [seconds for index, seconds in durations(run.steps).items() if index > WARM_UP]
-    return {
-        "step": fmean(times),  # not the median, which would hide what is done now and then
-        "median_step": median(times),
-        "start": first_ends(run.steps)[0].ended - submitted,
-        "loss": fmean(step.loss for step in run.steps if step.index == SAME_WORK_STEP),
-    }
+        run.reach(0)
+        return {"start": first_ends(run.steps)[0].ended - run.submitted}
 
 
 def kill(bench: Bench) -> Figures:
@@ -112,20 +101,24 @@ def resize(bench: Bench) -> Figures:
 
 
 def churn(bench: Bench) -> Figures:
-    period, kills = 15.0, 1 if bench.quick else 3
+    """Calm stretches on both sides of the kills, so that the machine's drift cancels out."""
+    period, kills, calm = (15.0, 1, 1.0) if bench.quick else (15.0, 3, 8.0)
     # About Young's optimum for this model: sqrt(2 * time to save * time between failures).
     with bench.run(checkpoint_every=bench.checkpoints(20)) as run:
         run.reach(WARM_UP)
-        calm = run.steps[-1].ended
-        run.go_on_for(2 * bench.seconds)
+        run.go_on_for(calm)
         start = run.steps[-1].ended
         for number in range(1, kills + 1):
             run.kill_one()
             run.wait_until(start + number * period)
+        run.until(lambda: len({step.pid for step in run.steps[-8:]}) == bench.workers)
+        run.go_on_for(calm)
+        end = run.steps[-1].ended
     under_kills = throughput(run.steps, start, start + kills * period)
+    undisturbed = fmean(throughput(run.steps, until - calm, until) for until in (start, end))
     return {
         "throughput": under_kills,
-        "kept": under_kills / throughput(run.steps, calm, start),
+        "kept": under_kills / undisturbed,
         "kills": sum(step.killed for step in run.steps),
     }
 
@@ -162,7 +155,7 @@ def growth(bench: Bench) -> Figures:
 
     def look() -> tuple[int, int]:
         pids = {step.pid for step in run.steps}
-        others = family(run.server.process.pid) if isinstance(run, Surefoot) else []
+        others = run.processes()
         return (
             max(psutil.Process(pid).memory_info().rss for pid in pids),
             sum(process.memory_info().rss for process in others if process.pid not in pids),

@@ -39,7 +39,7 @@ def test_targets_are_judged_on_medians_in_the_right_direction():
 @pytest.mark.parametrize(("loss", "problems"), [(2.30001, 0), (2.301, 1), (float("nan"), 1)])
 def test_systems_whose_losses_differ_are_reported(loss, problems):
     losses = {"surefoot": 2.3, "torchrun": loss}
-    results = {Case("steady", "mlp", system): [{"loss": losses[system]}] for system in losses}
+    results = {Case("take_turns", "mlp", system): [{"loss": losses[system]}] for system in losses}
     assert len(report.unequal_work(results)) == problems
 
 

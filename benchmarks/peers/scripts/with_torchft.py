@@ -31,9 +31,10 @@ while len(list(plan.folder.glob("ready-*"))) < plan.workers:
     time.sleep(0.002)
 
 store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+# This timeout outlasts a freeze between turns. A death is seen at once, as its connections close.
 group = torchft.ProcessGroupNCCL if plan.cuda else torchft.ProcessGroupGloo
 manager = torchft.Manager(
-    pg=group(timeout=timedelta(seconds=5)),
+    pg=group(timeout=timedelta(seconds=60)),
     load_state_dict=work.load,
     state_dict=work.state,
     min_replica_size=1,

@@ -1,0 +1,63 @@
+"""Times steps with all systems started at once, and all but one of them frozen.
+
+A machine's speed drifts by more than the systems differ. In short turns the drift falls on all.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from itertools import pairwise
+from statistics import fmean
+
+from benchmarks.peers.runs import Run, Step
+from benchmarks.peers.trials import WARM_UP, Figures
+
+_SAME_WORK_STEP = 4  # whose loss all systems must agree on
+_THAWING = 2  # steps that are not timed: the one that was frozen, and one to refill the caches
+
+
+def take_turns(
+    start: Callable[[str], AbstractContextManager[Run]],
+    systems: Sequence[str],
+    rounds: int,
+    seconds: float,
+) -> dict[str, list[Figures]]:
+    """The figures of each system's turns."""
+    runs: dict[str, Run] = {}
+    figures = defaultdict(list)
+    with ExitStack() as stack:
+        # Surefoot comes last, as its controller would not sit out the others' long starts.
+        for system in sorted(systems, key=lambda system: system.startswith("surefoot")):
+            runs[system] = run = stack.enter_context(start(system))
+            run.reach(WARM_UP)
+            run.freeze()
+            stack.callback(run.thaw)
+        for first in range(rounds):
+            for turn in range(len(systems)):
+                system = systems[(first + turn) % len(systems)]
+                figures[system].append(_turn(runs[system], seconds))
+    return figures
+
+
+def _turn(run: Run, seconds: float) -> Figures:
+    thawed = time.monotonic()
+
+    def steps_by_worker() -> list[list[Step]]:
+        fresh = [step for step in run.steps if step.ended > thawed]
+        return [[step for step in fresh if step.pid == pid] for pid in {step.pid for step in fresh}]
+
+    run.thaw()
+    run.until(lambda: max(map(len, steps_by_worker()), default=0) >= _THAWING)
+    run.go_on_for(seconds)
+    run.freeze()
+    times = [
+        after.ended - before.ended
+        for steps in steps_by_worker()
+        for before, after in pairwise(steps[_THAWING - 1 :])
+        if after.part == 1  # after a freeze, torchft may take a step without one of its replicas
+    ]
+    return {
+        "step": fmean(times),  # not the median, which would hide what is done now and then
+        "loss": fmean(step.loss for step in run.steps if step.index == _SAME_WORK_STEP),
+    }
