@@ -1,11 +1,15 @@
 """Module buffers, such as BatchNorm's statistics, kept independent of the number of workers."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.training import tree
+
 Slot = tuple[nn.Module, str]
+_BETWEEN = "\0"
 
 
 class Buffers:
@@ -24,20 +28,27 @@ class Buffers:
     def take(self, weight: float) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Undo a micro-batch's changes, and return them as terms of a mean and as plain values.
 
-        A term is the flattened values times the weight, followed by the weight.
+        A term is the flattened values times the weight, followed by the weight. One term holds all
+        such buffers of a device, since a model may have hundreds, and its name lists theirs.
         """
-        terms, values = {}, {}
+        values, undone = {}, []
+        floats: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
         for name, now in self._changed().items():
             module, key = self._slots[name]
             before, held = self._before.get(name), self._held[name]
             if before is not None and before.shape == now.shape and now.is_floating_point():
-                flat = now.double().flatten()
-                terms[name] = torch.cat([flat, flat.new_ones(1)]).mul_(weight)
+                floats[now.device][name] = now.flatten()
             else:
                 values[name] = now.clone()
             module._buffers[key] = held
             if held is not None and before is not None:
-                held.resize_as_(before).copy_(before)
+                undone.append((held, before))
+        terms = {}
+        for device, flats in floats.items():
+            one = torch.ones(1, dtype=torch.float64, device=device)
+            terms[_BETWEEN.join(flats)] = torch.cat([*flats.values(), one]).mul_(weight)
+        for held, before in undone:
+            (held if held.shape == before.shape else held.resize_as_(before)).copy_(before)
         return terms, values
 
     def _changed(self) -> dict[str, Tensor]:
@@ -66,13 +77,21 @@ class Buffers:
     def commit(
         self, sums: Mapping[str, Tensor], firsts: Mapping[str, Tensor], weight: float
     ) -> None:
-        for name, total in sums.items():
+        means: dict[str, Tensor] = {}
+        covered: dict[str, float] = defaultdict(float)
+        for term in sorted(sums):  # several, if micro-batches changed different buffers
+            names, total = term.split(_BETWEEN), sums[term] / weight
+            *parts, last = total.split([*(self._before[name].numel() for name in names), 1])
+            tree.add_named(means, dict(zip(names, parts, strict=True)))
+            share = float(last)
+            for name in names:
+                covered[name] += share
+        for name, flat in means.items():
             before = self._before[name]
-            mean = total[:-1].to(before.device).view(before.shape)
-            unchanged = weight - float(total[-1])
-            if unchanged > weight * 1e-12:
-                mean = mean + before.double() * unchanged
-            self._set(name, (mean / weight).to(before.dtype))
+            mean = flat.to(before.device).view(before.shape)
+            if covered[name] < 1 - 1e-12:
+                mean = mean + before.double() * (1 - covered[name])
+            self._set(name, mean.to(before.dtype))
         for name, value in firsts.items():
             self._set(name, value)
 
