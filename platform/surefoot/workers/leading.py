@@ -32,8 +32,8 @@ class Chores:
         self._link = link
         self._state = state
         self._serial = count()
-        # Every member keeps these, as a leader may die with some of them unsent.
-        self._recent: deque[MetricPoint] = deque(maxlen=10_000)
+        # Kept until the leader has delivered its own, as it may die first.
+        self._recent: deque[MetricPoint] = deque(maxlen=100_000)
         self._announced = ""
         self._publish_after = 0.0
         self._storage_failing = False
@@ -50,6 +50,7 @@ class Chores:
         if not self.leading:
             self.leading = True
             self._link.record(*self._recent)
+            self._recent.clear()
             self.fetch()
 
     def log(self, values: dict[str, float], step: int) -> None:
@@ -61,8 +62,10 @@ class Chores:
             self._recent.extend(points)
 
     def tell(self, note: Note) -> Note:
-        """Add to a round's note a new listing of files, and that a checkpoint is due."""
+        """Add to a round's note what the other members must know to stand in for the leader."""
         published, every = self.outputs.published, self._launch.spec.checkpoint.every
+        if self.leading:
+            note.facts["delivered"] = self._link.delivered_step
         if self.leading and every and time.monotonic() - self._saved_at >= every:
             note.facts["save"] = not self.saver.busy
         if self.leading and published.stamp > self._announced:
@@ -72,6 +75,8 @@ class Chores:
     def hear(self, notes: list[Note]) -> None:
         for note in notes:
             self.time_to_save |= note.facts.get("save", False)
+            while self._recent and self._recent[0].step < note.facts.get("delivered", -1):
+                self._recent.popleft()
             if "outputs" in note.facts:
                 self._announced, listing = note.facts["outputs"]
                 self.outputs.learn(m.Published(self._announced, ARTIFACTS.validate_python(listing)))

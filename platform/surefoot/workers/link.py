@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from surefoot.jobs.reports import Event, Record
+from surefoot.jobs.reports import Event, MetricPoint, Record
 from surefoot.supervision import messages as m
 
 _RECORDS_EVERY = 0.1  # seconds, at the most often
@@ -38,6 +38,7 @@ class Link:
         self._flushes: list[threading.Event] = []
         self._sending = threading.Condition()
         self._sent = 0.0
+        self.delivered_step = -1  # the supervisor has this worker's metrics of all earlier steps
 
     def start(self) -> None:
         for serve in (self._keep_sending, self._keep_receiving):
@@ -100,6 +101,8 @@ class Link:
                 flushes, self._flushes = self._flushes, []
             first: list[m.Message] = [m.Records(tuple(records))] if records else []
             self._wire.send([*first, *messages, *self.beat()])
+            steps = (record.step for record in records if isinstance(record, MetricPoint))
+            self.delivered_step = max((self.delivered_step, *steps))
             for done in flushes:
                 done.set()
 
