@@ -1,8 +1,8 @@
 """One `step.backward`: compute this worker's micro-batches, reduce, and commit once all agree."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,27 @@ def _add_extras(left: Extras, right: Extras) -> Extras:
     ]
 
 
+def _swap_gradients(
+    parameters: Collection[Tensor], new: list[Tensor | None]
+) -> list[Tensor | None]:
+    old = [parameter.grad for parameter in parameters]
+    for parameter, gradient in zip(parameters, new, strict=True):
+        parameter.grad = gradient
+    return old
+
+
+@dataclass
+class _Done:
+    """What this worker's micro-batches have given so far, besides what the reducer holds."""
+
+    strays: list[Tensor | None] = field(default_factory=list)  # in `.grad` while it works
+    outcomes: dict[int, Outcome | None] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    squares: dict[int, float] = field(default_factory=dict)
+    carries: dict[tuple[int, int, int], Any] = field(default_factory=dict)
+    extras: tree.Partials[Extras] = field(default_factory=lambda: tree.Partials(_add_extras))
+
+
 @dataclass
 class Backward:
     """Nothing that the script can see changes before `commit`, so `work` may be run again."""
@@ -54,6 +75,7 @@ class Backward:
         scale = self.state.position.weight_scales.get(self.ordinal, 1.0)
         self._guess = sum(self.batch.sizes) * scale
         self._double = False
+        self._done = _Done()
         # A scaler sets itself up on first use, which an idle worker needs too.
         if self.scaler is not None:
             self.scaler.scale(torch.zeros((), device=self.state.device))
@@ -66,47 +88,55 @@ class Backward:
         return reading if reading.ready else None
 
     def work(self) -> Note:
-        parameters = self.reducer.parameters.values()
-        self._reading = self._new_reading()
-        self.reducer.begin(self._reading.see if self._reading else None)
-        held = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = None
-            return self._compute_and_reduce()
-        finally:
-            for parameter, gradient in zip(parameters, held, strict=True):
-                parameter.grad = gradient
-
-    def _compute_and_reduce(self) -> Note:
         shares = self.team.shares(len(self.batch.sizes))
-        share, pulse = shares[self.team.rank], self.team.pulse
-        extras, outcomes, carries, squares = tree.Partials(_add_extras), [], {}, []
+        share, parameters = shares[self.team.rank], self.reducer.parameters.values()
+        # After a failure, what this worker has computed stays if its new share has that and more.
+        if self.reducer.resumable and set() < self._done.outcomes.keys() < set(share):
+            self.reducer.resume()
+        else:
+            self._done, self._reading = _Done([None] * len(parameters)), self._new_reading()
+            self.reducer.begin(self._reading.see if self._reading else None)
+        held = _swap_gradients(parameters, self._done.strays)
+        try:
+            computed = self._compute([n for n in share if n not in self._done.outcomes])
+            self.reducer.reduce(shares)
+        finally:
+            self._done.strays = _swap_gradients(parameters, held)
+        return self._note(computed)
+
+    def _compute(self, numbers: list[int]) -> tuple[float, int]:
+        """Returns the seconds that these micro-batches took, and how many they are."""
+        done, pulse = self._done, self.team.pulse
         started = pulse.spent("data", "compute")
-        for number in share:
+        for number in numbers:
             self.team.check()
-            outcome, more = self._micro_batch(number, last=number == share[-1])
-            extras.push(number, more)
+            outcome, more = self._micro_batch(number, last=number == numbers[-1])
+            done.outcomes[number] = outcome
+            done.extras.push(number, more)
             if outcome is not None:
-                outcomes.append(outcome)
                 if self._reading and outcome.weight:
                     with pulse.doing("compute"):
-                        squares.append(self._reading.take())
+                        done.squares[number] = self._reading.take()
                 if self.carry:
-                    carries[self._carry_key(number)] = copy_to(outcome.carry, self.state.device)
+                    carry = copy_to(outcome.carry, self.state.device)
+                    done.carries[self._carry_key(number)] = carry
         with pulse.doing("compute"):
             # On CUDA this also waits for the kernels, which is not time spent in communication.
-            rows = [outcome.row() for outcome in outcomes]
+            done.rows = [outcome.row() for _, outcome in sorted(done.outcomes.items()) if outcome]
         spent = pulse.spent("data", "compute") - started
         pulse.computing += spent
-        pulse.computed += 0 if self.ordinal else len(share)
-        self.reducer.reduce(shares)
-        used = self.reducer.used
+        pulse.computed += 0 if self.ordinal else len(numbers)
+        return round(spent, 6), len(numbers)
+
+    def _note(self, computed: tuple[float, int]) -> Note:
+        done, used = self._done, self.reducer.used
         unused = sum(1 << i for i, name in enumerate(self.reducer.parameters) if name not in used)
-        facts = {"rows": rows, "unused": f"{unused:x}", "double": self._double}
-        facts |= {"squares": squares, "computed": [round(spent, 6), len(share)]}
-        wanted = carries or any(any(value) for _, _, value in extras.pieces)
-        return Note(facts, (extras.pieces, carries) if wanted else None)
+        squares = [square for _, square in sorted(done.squares.items())]
+        facts = {"rows": done.rows, "unused": f"{unused:x}", "double": self._double}
+        facts |= {"squares": squares, "computed": computed}
+        pieces = done.extras.pieces
+        wanted = done.carries or any(any(value) for _, _, value in pieces)
+        return Note(facts, (pieces, done.carries) if wanted else None)
 
     def _carry_key(self, number: int) -> tuple[int, int, int]:
         return self.ordinal, number, self.batch.sizes[number]

@@ -32,9 +32,18 @@ class Reducer(ABC):
         self._lent: list[Scratch] = []
         self._made_for = (0, False)  # the team's size, and whether it shares memory
         self._committed = True
+        self.resumable = False  # it holds this worker's own sum, and no transfer has touched that
 
     def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
         """`watch` is shown each micro-batch's dense gradients."""
+        self._watch, self.used = watch, set()
+        self._prepare()
+
+    def resume(self) -> None:
+        """Go on adding to the sum so far, in a new generation."""
+        self._prepare()
+
+    def _prepare(self) -> None:
         team = self._team
         wanted = team.size, team.together and self.layout.shareable
         # A transfer that was abandoned may yet write to the buckets it was given.
@@ -45,7 +54,7 @@ class Reducer(ABC):
         free = [scratch for scratch in self._pool if not scratch.lent]
         lent = [scratch for scratch in self._pool if scratch not in free]
         self._pool, self._lent = free or [Scratch(self.layout, *wanted)], lent[:1]
-        self._watch, self._committed, self.used = watch, False, set()
+        self._committed, self.resumable = False, True
 
     @property
     def scratch(self) -> Scratch:
@@ -59,9 +68,14 @@ class Reducer(ABC):
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         """Run one micro-batch's backward pass, if it has a loss, and return the strays."""
 
-    @abstractmethod
     def reduce(self, shares: list[range]) -> None:
         """Leave the sum over all workers in `scratch`."""
+        self._team.confirm()
+        self.resumable = False
+        self._reduce(shares)
+
+    @abstractmethod
+    def _reduce(self, shares: list[range]) -> None: ...
 
     def commit(self, used: set[str], strays: Mapping[str, Tensor], factor: float) -> None:
         """Add the agreed sum, times `factor`, to `.grad`."""
@@ -129,6 +143,12 @@ class OverlappedReducer(Reducer):
         super().begin(watch)
         self._sent = Sums(self._team)
 
+    def resume(self) -> None:
+        so_far = self.scratch
+        super().resume()
+        for name in self.used:
+            self.scratch.views[name].copy_(so_far.views[name])
+
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
             if last and self._team.size > 1 and not self._shared:
@@ -163,6 +183,7 @@ class OverlappedReducer(Reducer):
                 self._send_next()
 
     def _send_next(self) -> None:
+        self.resumable = False
         self._clear_unused(self.layout.buckets[len(self._sent)].offsets)
         self._sent.start(self.scratch.real(len(self._sent)))
 
@@ -170,10 +191,9 @@ class OverlappedReducer(Reducer):
         for name in names.keys() - self.used:
             self.scratch.views[name].zero_()
 
-    def reduce(self, shares: list[range]) -> None:
+    def _reduce(self, shares: list[range]) -> None:
         if self._team.size == 1:
             return
-        self._team.confirm()
         if self._shared:
             self._clear_unused(self.layout.parameters)
             self._sum_in_shared_memory([[(rank, 1)] for rank in range(self._team.size)])
@@ -207,7 +227,7 @@ class ExactReducer(Reducer):
         self._partials.push(number, {name: strays.pop(name) for name in dense})
         return strays
 
-    def reduce(self, shares: list[range]) -> None:
+    def _reduce(self, shares: list[range]) -> None:
         team, pieces = self._team, self._partials.pieces
         self._partials = tree.Partials(tree.add_named)
         buckets = range(len(self.layout.buckets))
@@ -215,7 +235,6 @@ class ExactReducer(Reducer):
         if team.size == 1:
             _fill(self.scratch, buckets, tree.total(pieces, tree.add_named))
             return
-        team.confirm()
         if self._shared:
             while len(self._pool) < len(pieces):
                 self._pool.append(Scratch(self.layout, *self._made_for))

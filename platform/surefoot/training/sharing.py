@@ -36,17 +36,18 @@ class Region:
         self.address: Address = (os.getpid(), self._file.fileno(), token)
 
 
-def open_region(address: Address) -> mmap.mmap | None:
-    """None if its process is gone, or is in another container."""
-    pid, descriptor, token = address
+def path_to(pid: int, descriptor: int, name: str) -> Path:
+    """Raises `OSError` if that process is gone, or is in another container."""
     path = Path(f"/proc/{pid}/fd/{descriptor}")
-    try:
-        if not str(path.readlink()).startswith(f"/memfd:surefoot-{token} "):
-            return None
-        with path.open("r+b") as file:
-            return mmap.mmap(file.fileno(), 0)
-    except OSError:
-        return None
+    if not str(path.readlink()).startswith(name):
+        raise FileNotFoundError(f"{path} is not {name}")
+    return path
+
+
+def open_region(address: Address) -> mmap.mmap:
+    pid, descriptor, token = address
+    with path_to(pid, descriptor, f"/memfd:surefoot-{token} ").open("r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
 
 
 class Neighbours:
@@ -62,9 +63,10 @@ class Neighbours:
         for address in addresses:
             token = address[2]
             if token not in known:
-                if (memory := open_region(address)) is None:
-                    raise Interrupted("a neighbour's memory is gone")
-                known[token] = self._carve(memory)
+                try:
+                    known[token] = self._carve(open_region(address))
+                except OSError:
+                    raise Interrupted("a neighbour's memory is gone") from None
             found[token] = known[token]
         self._older, self._recent = self._recent, found
         return list(found.values())

@@ -1,7 +1,8 @@
 """A group of workers whose transfers can be walked away from.
 
-CPU tensors travel over Gloo, and CUDA tensors over NCCL. No call here blocks on a peer without also
-watching `abort`, and a dead group is taken down on a thread of its own, since that may block too.
+CPU tensors travel over Gloo, CUDA tensors over NCCL, and small gathers within a node through a
+mailbox. No call here blocks on a peer without also watching `abort`, and a dead group is taken down
+on a thread of its own, since that may block too.
 """
 
 import os
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from surefoot.training.errors import Interrupted
+from surefoot.training.mailbox import CAPACITY, Mailbox
 
 # A peer may be slow for any length of time. Deadlines are the supervisor's, who sees all of them.
 _NEVER = timedelta(days=14)
@@ -40,6 +42,7 @@ class Pending:
     work: Any
     on_nccl: bool = False
     error: str | None = None
+    into: Tensor | None = None  # if `work` is a mailbox
 
 
 class Transport:
@@ -48,6 +51,7 @@ class Transport:
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._size = size
+        self.mailbox: Mailbox | None = None
         self._gloo: Any = None
         self._nccl: Any = None
         self._aborted = False
@@ -111,7 +115,11 @@ class Transport:
         return self.start(tensor, lambda group: group.allreduce([tensor]))
 
     def all_gather(self, everyone: Tensor, mine: Tensor) -> Pending:
-        return self.start(mine, lambda group: group._allgather_base(everyone, mine))
+        mailbox = self.mailbox
+        if mailbox is None or mine.is_cuda or mine.nbytes > CAPACITY:
+            return self.start(mine, lambda group: group._allgather_base(everyone, mine))
+        mailbox.post(mine.numpy().tobytes())
+        return Pending(mailbox, into=everyone)
 
     def all_to_all(self, into: Tensor, out: Tensor, gets: list[int], gives: list[int]) -> Pending:
         options = dist.AllToAllOptions()
@@ -135,6 +143,9 @@ class Transport:
         """Returns once the data is here. Raises `Interrupted` on an error or an abort."""
         if pending.error is not None:
             raise Interrupted(pending.error)
+        if pending.into is not None:
+            pending.into.numpy().data.cast("B")[:] = pending.work.collect(self._check)
+            return
         try:
             if pending.on_nccl:
                 # NCCL's future is done as soon as the kernel is queued, so the work is polled.
@@ -171,4 +182,4 @@ class Transport:
         nccl, self._nccl = self._nccl, None
         if nccl is not None:
             nccl.abort()
-        self._gloo = None
+        self._gloo = self.mailbox = None

@@ -14,21 +14,27 @@ Piece = tuple[int, int, T]  # first leaf, number of leaves, their sum
 
 
 class Partials(Generic[T]):
-    """Takes pieces from left to right, and joins siblings at once to keep few of them alive."""
+    """Takes pieces in any order, and joins siblings at once to keep few of them alive."""
 
     def __init__(self, add: Callable[[T, T], T]) -> None:
         self._add = add
-        self.pieces: list[Piece[T]] = []
+        self._sums: dict[tuple[int, int], T] = {}
+
+    @property
+    def pieces(self) -> list[Piece[T]]:
+        """From left to right."""
+        return [(*span, self._sums[span]) for span in sorted(self._sums)]
 
     def push(self, first: int, value: T, leaves: int = 1) -> None:
-        while self.pieces and self.pieces[-1][1] == leaves and first // leaves % 2:
-            first, _, left = self.pieces.pop()
-            value, leaves = self._add(left, value), leaves * 2
-        self.pieces.append((first, leaves, value))
+        while (first ^ leaves, leaves) in self._sums:
+            sibling = self._sums.pop((first ^ leaves, leaves))
+            value = self._add(sibling, value) if first & leaves else self._add(value, sibling)
+            first, leaves = first & ~leaves, leaves * 2
+        self._sums[first, leaves] = value
 
 
 def total(pieces: Iterable[Piece[T]], add: Callable[[T, T], T]) -> T:
-    """The root, from pieces in order that cover every leaf."""
+    """The root, from pieces that cover every leaf."""
     partials = Partials(add)
     for first, leaves, value in pieces:
         partials.push(first, value, leaves)

@@ -61,7 +61,7 @@ class ElasticTeam(Team):
         self._balancing = spec.balance and not spec.sync.periodic
         self._script_seconds = 0.0
         self._last: list[bytes] = []
-        self._opening: tuple[Call, torch.Tensor, Pending] | None = None
+        self._opening: tuple[Call, tuple[torch.Tensor, Pending] | None] | None = None
         self._switching = threading.Lock()
         self._link.handlers[m.Plan] = self._abort_if_outdated
 
@@ -102,7 +102,7 @@ class ElasticTeam(Team):
                     return self._count([note], [])
                 self.confirm()
                 note.facts["before"] = round(self.pulse.spent("script") - self._script_seconds, 6)
-                notes = self._finish(self._gather(_encode(note)))
+                notes = self._finish(self._gather(_encode(note)), note)
                 if "computed" in note.facts:
                     self.balance.observe([(n.facts["before"], *n.facts["computed"]) for n in notes])
                 return notes
@@ -144,15 +144,24 @@ class ElasticTeam(Team):
                 link.wait(lambda: self.outdated)
 
     def _open(self, call: Call) -> None:
-        """Start to compare calls, while the work goes on: unlike transfers must never meet."""
+        """Start to compare calls, while the work goes on: unlike transfers must never meet.
+
+        CPU workers on one node have no delay to hide, and compare when their work is done. One that
+        loses a neighbour then learns so before anybody has touched its sum, and can keep that.
+        """
         if self.size > 1:
-            mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1])
-            everyone = mine.new_empty(self.size)
-            self._opening = call, everyone, self.group.all_gather(everyone, mine)
+            later = self.together and self._device.type == "cpu"
+            self._opening = call, None if later else self._announce(call)
+
+    def _announce(self, call: Call) -> tuple[torch.Tensor, Pending]:
+        mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1])
+        everyone = mine.new_empty(self.size)
+        return everyone, self.group.all_gather(everyone, mine)
 
     def confirm(self) -> None:
         while self._opening is not None:
-            (call, everyone, pending), self._opening = self._opening, None
+            (call, announced), self._opening = self._opening, None
+            everyone, pending = announced or self._announce(call)
             with self.pulse.doing("waiting"):
                 self.group.wait(pending)
             if len(set(everyone.tolist())) == 1:
@@ -169,8 +178,12 @@ class ElasticTeam(Team):
         with self.pulse.doing("waiting"):
             return gather_bytes(self.group, self.size, data)
 
-    def _finish(self, encoded: list[bytes]) -> list[Note]:
-        return self._count([_decode(data, self._device) for data in encoded], encoded)
+    def _finish(self, encoded: list[bytes], own: Note | None = None) -> list[Note]:
+        notes = [
+            _decode(data, self._device, own if rank == self.rank else None)
+            for rank, data in enumerate(encoded)
+        ]
+        return self._count(notes, encoded)
 
     def _count(self, notes: list[Note], encoded: list[bytes]) -> list[Note]:
         self.rounds += 1
@@ -216,7 +229,7 @@ class ElasticTeam(Team):
                 link.wait(lambda: self.outdated or link.generation(m.Connect) == self.generation)
                 self.check()
                 network.connect(self.group, name, plan.members, nccl=True)
-                self.together = share_memory(self.group, self.size)
+                self.together = share_memory(self.group, self.rank, self.size)
                 rows = [json.loads(row) for row in self._gather(json.dumps(rows[0]).encode())]
             rounds = [count for count, _ in rows]
             if max(rounds) == _STATELESS:
@@ -249,8 +262,10 @@ def _encode(note: Note) -> bytes:
     return json.dumps(note.facts).encode() + b"\n" + payload
 
 
-def _decode(data: bytes, device: torch.device) -> Note:
+def _decode(data: bytes, device: torch.device, original: Note | None) -> Note:
     facts, _, payload = data.partition(b"\n")
+    if original is not None:
+        return Note(json.loads(facts), original.payload)
     return Note(json.loads(facts), unpack(payload, device) if payload else None)
 
 

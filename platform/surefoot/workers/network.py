@@ -16,10 +16,12 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.supervision import messages as m
 from surefoot.training import sharing
 from surefoot.training.errors import Interrupted
+from surefoot.training.mailbox import Mailbox
 from surefoot.training.transport import Transport
 from surefoot.workers.link import Link
 
 _SLOT = 1024  # bytes: a note that fits takes one transfer, a longer one two
+_MOST_SHARING = 64  # members: each costs every other a few file descriptors
 _PACKED_BELOW = 64 << 10  # bytes: smaller tensors are not worth a transfer each
 _CHUNK = 16 << 20  # bytes: each one that arrives shows the supervisor progress
 
@@ -85,15 +87,19 @@ def gather_bytes(group: Transport, size: int, data: bytes) -> list[bytes]:
     return [row[8:end] for row, end in zip(rows, ends, strict=True)]
 
 
-def share_memory(group: Transport, size: int) -> bool:
-    """Whether every member can open every other's memory."""
-    region = sharing.Region(1) if sharing.available() else None
-    mine = json.dumps([group.node, region and region.address]).encode()
-    offers = [json.loads(offer) for offer in gather_bytes(group, size, mine)]
-    if not all(node == group.node and address for node, address in offers):
+def share_memory(group: Transport, rank: int, size: int) -> bool:
+    """Whether every member can open every other's memory. If so, the group gets a mailbox."""
+    willing = sharing.available() and size <= _MOST_SHARING
+    answers = gather_bytes(group, size, json.dumps([group.node, willing]).encode())
+    if not willing or len(set(answers)) > 1:
         return False
-    opened = all(sharing.open_region(address) is not None for _, address in offers)
-    return all(gather_bytes(group, size, b"yes" * opened))
+    mailbox = Mailbox(rank, size)
+    offers = gather_bytes(group, size, json.dumps(mailbox.offer).encode())
+    opened = mailbox.accept([json.loads(offer) for offer in offers])
+    if not all(gather_bytes(group, size, b"yes" * opened)):
+        return False
+    group.mailbox = mailbox
+    return True
 
 
 def broadcast_state(

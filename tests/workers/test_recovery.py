@@ -1,0 +1,71 @@
+"""What survivors keep when a worker is lost."""
+
+import pytest
+
+from tests.support import cases
+from tests.support.jobs import Job, run
+
+# Sparse gradients and buffers take other ways through a step than dense gradients do.
+MIXED = """
+ids, y = torch.arange(48), torch.randn(48, 1)
+model = nn.Sequential(nn.Embedding(48, 4, sparse=True), nn.BatchNorm1d(4), nn.Linear(4, 1))
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+run.track(model=model, opt=opt)
+
+def loss_fn(batch):
+    number = int(batch[0][0]) % 24 // 4
+    print("computed", step.index, number)
+    if step.index == 1 and number == run.params.get("fatal"):
+        while not os.path.exists(os.environ["MARKS"] + "/survivor"): pass
+        die_once()
+    if step.index == 1 and number == run.params.get("survivor's last"):
+        once("survivor")
+        while run.params["early"] and not run._session.team.outdated: pass
+    return F.mse_loss(model(batch[0]), batch[1])
+
+data = TensorDataset(ids, y)
+for step in run.steps(data, batch_size=24, micro_batch_size=4, epochs=1, shuffle=False):
+    opt.zero_grad()
+    step.backward(loss_fn)
+    opt.step()
+"""
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("alone"), cases.script(MIXED), exact=True)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    ("fatal", "kept", "shared"), [(3, [0, 1, 2], 1), (0, [3, 4, 5], 1), (0, [3, 4], 0)]
+)
+def test_a_survivor_does_not_compute_its_micro_batches_again(
+    tmp_path, alone, exact, fatal, kept, shared
+):
+    # Over Gloo the sum sets out in the last micro-batch, so there the news must come earlier.
+    params = {"fatal": fatal, "survivor's last": kept[-1], "early": not shared}
+    env = {"SUREFOOT_SHARED_MEMORY": str(shared)}
+    job = run(tmp_path, cases.script(MIXED), 2, exact=exact, params=params, env=env)
+    assert len(job.events("worker_lost")) == 1
+    computed = [int(line.split()[2]) for line in job.lines() if line.startswith("computed 1 ")]
+    assert [computed.count(number) for number in kept] == [1] * len(kept)
+    cases.assert_close(job.load(), alone.load())
+    assert not exact or job.report.digest == alone.report.digest
+
+
+def test_a_dead_leaders_metrics_arrive_however_many_it_had_not_sent(tmp_path):
+    train = """
+    run.track(model=model)
+    link = run._session._link
+    for step in run.steps(data, batch_size=8, micro_batch_size=4, epochs=1):
+        step.backward(loss_fn)
+        if run.is_leader and step.index == 1 and once("holding"):
+            link.record = lambda *records, soon=False: None
+        step.log(**{f"m{number}": step.index for number in range(6000)})
+        if run.is_leader and step.index == 3:
+            die_once()
+    """
+    with Job(tmp_path, cases.script(cases.REGRESSION, train), 2) as job:
+        job.succeed()
+    assert job.metric("m0") == job.metric("m5999") == {step: step for step in range(5)}
