@@ -1,6 +1,5 @@
 """The service from end to end, as a user starts it, with every call to the network traced."""
 
-import os
 import re
 import shutil
 import signal
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.clusters import Server, alive, session_members, until
+from tests.support.needs import program
 from tests.support.paced import SPEC, PacedJob
 
 pytestmark = pytest.mark.ray
@@ -119,9 +119,7 @@ def test_embedded_ray_listens_on_loopback_and_calls_nothing_else(server):
     bound = {link.laddr.ip for process in ours for link in process.net_connections()}
     assert bound and bound <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
-    if not server.trace.exists():
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("strace is not installed; .ci/setup/strace.sh installs it")
+    program("strace", "strace")
     trace = server.trace.read_text()
     called = destinations(trace)
     assert len(called) > 3, "Ray's calls to itself must show"

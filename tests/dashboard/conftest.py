@@ -1,9 +1,8 @@
-import os
-
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, chromium_path, collect_errors
+from tests.support.needs import need
 
 expect.set_options(timeout=120_000)
 
@@ -11,9 +10,7 @@ expect.set_options(timeout=120_000)
 # By module, as Playwright holds this thread's event loop for as long as it is open.
 @pytest.fixture(scope="module")
 def context():
-    if chromium_path() is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("chromium is not installed; .ci/setup/browser.sh installs it")
+    need(chromium_path(), "chromium, which .ci/setup/browser.sh installs")
     with chromium() as opened:
         yield opened
 

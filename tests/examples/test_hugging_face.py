@@ -8,6 +8,7 @@ from safetensors.torch import load
 
 from tests.support.clusters import RayCluster
 from tests.support.examples import ROOT, calm_and_disturbed, example
+from tests.support.needs import need
 from tests.support.ray_attempts import RayDriver
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -22,7 +23,7 @@ OFFLINE = {
 
 
 @pytest.fixture(scope="module")
-def ray(need):
+def ray():
     need((HUB / "complete").exists(), "what .ci/setup/huggingface.sh downloads")
     with RayCluster(cpus=3) as cluster:
         driver = RayDriver(cluster, cluster.head.id)

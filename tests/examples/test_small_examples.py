@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.examples import calm_and_disturbed
+from tests.support.needs import need
 
 
 def test_the_lstm(tmp_path):
@@ -17,7 +18,7 @@ def test_the_lstm(tmp_path):
 
 
 @pytest.mark.slow
-def test_fashion_mnist(tmp_path, need):
+def test_fashion_mnist(tmp_path):
     need(Path("/usr/share/datasets/fashion-mnist").exists(), "Debian's dataset-fashion-mnist")
     small = ["params.limit=2000", "params.epochs=2"]
     calm, job = calm_and_disturbed("fashion_mnist", tmp_path, small, [3, 9, 12, 24])

@@ -7,7 +7,6 @@ import datetime
 import ipaddress
 import json
 import os
-import shutil
 import ssl
 import subprocess
 import uuid
@@ -22,6 +21,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.clusters import free_port, until
+from tests.support.needs import need, program
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "k8s" / "surefoot"
@@ -50,16 +50,6 @@ spec:
       storage: true
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 """
-
-
-def _missing(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
-
-
-def program(name):
-    path = os.pathsep.join([str(ROOT / ".tools" / "kubernetes" / "bin"), os.environ["PATH"]])
-    found = shutil.which(name, path=path)
-    return found or _missing(f"{name} is not installed; .ci/setup/kubernetes.sh installs it")
 
 
 class Authority:
@@ -99,7 +89,8 @@ class Authority:
 class Kubernetes:
     def __init__(self, folder, stack):
         self._folder, self._stack = folder, stack
-        self._helm, etcd, apiserver = map(program, ("helm", "etcd", "kube-apiserver"))
+        names = "helm", "etcd", "kube-apiserver"
+        self._helm, etcd, apiserver = (program(name, "kubernetes") for name in names)
         self.authority, self.port = Authority(folder), free_port()
         clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         self._run(
@@ -212,8 +203,7 @@ def _checked(response):
 def kubernetes(tmp_path_factory):
     given = Path(os.environ.get("KUBERAY_SCHEMA") or SCHEMA_FILE)
     schema = given / SCHEMA_FILE if given.is_dir() else given
-    if not schema.is_file():
-        _missing(f"KUBERAY_SCHEMA must name KubeRay's {SCHEMA_FILE}, or the folder it is in")
+    need(schema.is_file(), f"KUBERAY_SCHEMA to name KubeRay's {SCHEMA_FILE}, or its folder")
     with ExitStack() as stack:
         server = Kubernetes(tmp_path_factory.mktemp("kubernetes"), stack)
         server.define(schema.read_text(), "/apis/ray.io/v1/rayclusters")

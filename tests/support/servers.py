@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-TOOLS = Path(__file__).parents[2] / ".tools"
+from tests.support.needs import program
 
 
 def free_ports(count):
@@ -26,14 +26,6 @@ def free_ports(count):
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [listener.getsockname()[1] for listener in sockets]
-
-
-def _program(name, folders, setup):
-    found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
-    if found is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"{name} is not installed; .ci/setup/{setup} installs it")
-    return Path(found).resolve()
 
 
 def _await_ready(process, log, probe, errors):
@@ -52,7 +44,7 @@ class Postgres:
 
     def __init__(self):
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-        self._bin = _program("initdb", debian, "postgres.sh").parent
+        self._bin = Path(program("initdb", "postgres", *debian)).resolve().parent
         # PostgreSQL refuses to run as root, and another user cannot enter pytest's folders.
         self._user = "nobody" if os.geteuid() == 0 else None
         self._folder = Path(tempfile.mkdtemp(prefix="surefoot-postgres-"))
@@ -131,7 +123,7 @@ def database_url(request, tmp_path):
 @pytest.fixture(scope="session")
 def s3_environment(tmp_path_factory):
     """Starts SeaweedFS with a bucket named surefoot. These variables point an S3 client at it."""
-    weed = _program("weed", [TOOLS / "s3" / "bin"], "s3.sh")
+    weed = program("weed", "s3")
     import botocore.config
     import botocore.exceptions
     import botocore.session

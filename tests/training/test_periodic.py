@@ -15,6 +15,7 @@ from tests.support.cases import (
     script,
 )
 from tests.support.jobs import Job, run
+from tests.support.needs import need
 
 METHODS = ["local_sgd", "diloco", "easgd"]
 SETUP = join(REGRESSION, "data = TensorDataset(x[:36], y[:36])\nscores = []")
@@ -147,7 +148,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_each_method_learns_real_images_through_upsets(tmp_path, need, method):
+def test_each_method_learns_real_images_through_upsets(tmp_path, method):
     need(FASHION.is_dir(), "Debian's dataset-fashion-mnist")
     train = f"""
     import gzip
