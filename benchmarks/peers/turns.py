@@ -47,17 +47,20 @@ def _turn(run: Run, seconds: float) -> Figures:
         fresh = [step for step in run.steps if step.ended > thawed]
         return [[step for step in fresh if step.pid == pid] for pid in {step.pid for step in fresh}]
 
+    def times() -> list[float]:
+        return [
+            after.ended - before.ended
+            for steps in steps_by_worker()
+            for before, after in pairwise(steps[_THAWING - 1 :])
+            if after.part == 1  # after a freeze, torchft may step without one of its replicas
+        ]
+
     run.thaw()
     run.until(lambda: max(map(len, steps_by_worker()), default=0) >= _THAWING)
     run.go_on_for(seconds)
+    run.until(times)  # one step may outlast the turn
     run.freeze()
-    times = [
-        after.ended - before.ended
-        for steps in steps_by_worker()
-        for before, after in pairwise(steps[_THAWING - 1 :])
-        if after.part == 1  # after a freeze, torchft may take a step without one of its replicas
-    ]
     return {
-        "step": fmean(times),  # not the median, which would hide what is done now and then
+        "step": fmean(times()),  # not the median, which would hide what is done now and then
         "loss": fmean(step.loss for step in run.steps if step.index == _SAME_WORK_STEP),
     }

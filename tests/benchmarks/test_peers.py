@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import time
+from contextlib import nullcontext
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,12 +14,33 @@ from benchmarks.peers import report, trials
 from benchmarks.peers.measures import ROWS
 from benchmarks.peers.report import Case
 from benchmarks.peers.runs import Step
+from benchmarks.peers.turns import take_turns
 
 
 def test_throughput_counts_a_repeated_step_once_and_a_shrunken_one_in_part():
     ends = [(0, 1, 1), (0, 1.1, 1), (1, 2, 1), (0, 5, 1), (1, 6, 1), (2, 7, 0.5), (3, 11, 1)]
     steps = [Step(1, index, 0, ended, 0, part, 0, False) for index, ended, part in ends]
     assert trials.throughput(steps, 0, 10) == 2.5 / 10
+
+
+class MinuteSteps:
+    """A run that takes one more step whenever it is waited for."""
+
+    freeze = thaw = go_on_for = lambda *_: None
+
+    def reach(self, index):
+        self.steps = [Step(1, done, 0, 0, 2.3, 1, 0, False) for done in range(index + 1)]
+
+    def until(self, condition):
+        while not condition():
+            last = self.steps[-1]
+            ended = max(last.ended, time.monotonic()) + 60
+            self.steps.append(last._replace(index=last.index + 1, ended=ended))
+
+
+def test_a_step_that_outlasts_its_turn_is_timed():
+    figures = take_turns(lambda _: nullcontext(MinuteSteps()), ["slow"], rounds=1, seconds=1)
+    assert figures == {"slow": [{"step": pytest.approx(60), "loss": pytest.approx(2.3)}]}
 
 
 def test_targets_are_judged_on_medians_in_the_right_direction():
