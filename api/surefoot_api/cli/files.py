@@ -75,7 +75,10 @@ def download(
         folder = folder or Path("outputs", Path(found["id"]).name)
         saved = client.download(found, folder, paths or (), checkpoint=checkpoint)
     if not saved:
-        output.note("Error: The job has published nothing from run.output_dir yet.")
+        output.note(
+            f"Error: The job has published nothing from run.output_dir. Its state is "
+            f"{found['state']}. `--checkpoint latest` saves a checkpoint, if it has one."
+        )
         raise typer.Exit(ExitCode.ERROR)
     if as_json:
         output.show_json([str(path) for path in saved])
