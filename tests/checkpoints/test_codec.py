@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from surefoot.checkpoints import catalog, snapshot
-from surefoot.checkpoints.codec import Encoder, UnsupportedState, pack, save_tensors, unpack
+from surefoot.checkpoints.codec import Encoder, Spares, UnsupportedState, pack, save_tensors, unpack
 from surefoot.checkpoints.snapshot import Snapshot
 from tests.support.cases import assert_close, reference, script
 from tests.support.jobs import Job
@@ -78,6 +78,18 @@ def test_a_copy_is_safe_from_later_steps_and_splits_into_shards(monkeypatch):
     files = {name: b"".join(pieces) for name, pieces in taken.files()}
     assert len(files) == 13 and json.loads(files["state.json"])
     assert [int(t[0]) for t in Snapshot.from_files(files.values()).part("all")] == list(range(23))
+
+
+def test_a_copy_takes_each_spare_of_its_shape_and_type_once():
+    with torch.inference_mode():
+        first = Encoder(copy=True)
+        first.encode([torch.zeros(2, 3), torch.zeros(4)], "first")
+    live = [torch.rand(3, 2).T, torch.rand(2, 6)[:, ::2], torch.rand(2, 3), torch.arange(4)]
+    second = Encoder(copy=True, spares=Spares(first.tensors))
+    taken = Snapshot({"all": second.encode(live, "all")}, second.tensors)
+    assert [any(new is old for old in first.tensors) for new in second.tensors] == [0, 1, 0, 0]
+    read = Snapshot.from_files(b"".join(pieces) for _, pieces in taken.files())
+    torch.testing.assert_close(read.part("all"), live, rtol=0, atol=0)
 
 
 def test_a_state_that_was_read_is_freed_without_a_collection():

@@ -7,7 +7,7 @@ names its type. Checkpoints hold this form, so a tag may be added but never chan
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath
@@ -35,12 +35,32 @@ class UnsupportedState(ValueError):
     """A value that the codec has no form for."""
 
 
+class Spares:
+    """Host tensors whose values are no longer needed.
+
+    A copy into fresh memory takes over twice as long, as the kernel supplies each page.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        self._alike: defaultdict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            self._alike[tensor.shape, tensor.dtype].append(tensor)
+
+    @torch.inference_mode(False)  # or a spare made in that mode could not be written outside it
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A contiguous one on the host."""
+        alike = self._alike[tensor.shape, tensor.dtype]
+        target = alike.pop() if alike else torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+        return target.copy_(tensor)
+
+
 @dataclass
 class Encoder:
     """Turns values into JSON trees that point into `tensors`."""
 
     copy: bool = False  # keep private copies, so that training may go on while they are written
     tensors: list[Tensor] = field(default_factory=list)
+    spares: Spares = field(default_factory=Spares)  # for those copies
     # Each source stays referenced, or its address could come back as another tensor's.
     _seen: dict[tuple[Any, ...], tuple[int, Tensor]] = field(default_factory=dict)
 
@@ -112,7 +132,8 @@ class Encoder:
         if key not in self._seen:
             self._seen[key] = len(self.tensors), tensor
             stored = tensor if order is None else tensor.permute(order)
-            self.tensors.append(stored.contiguous().to(CPU, copy=self.copy))
+            stored = self.spares.copy(stored) if self.copy else stored.contiguous().to(CPU)
+            self.tensors.append(stored)
         return {"tensor": [self._seen[key][0], order, tensor.device != CPU]}
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot.checkpoints.codec import Encoder
+from surefoot.checkpoints.codec import Encoder, Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
 from surefoot.training.noise import Noise
@@ -59,8 +59,8 @@ class State:
     position: Position = field(default_factory=Position)
     journal: list[bytes] = field(default_factory=list)  # the result of each finished call
 
-    def capture(self, *, copy: bool) -> Snapshot:
-        tracked, encoder = self.tracked, Encoder(copy)
+    def capture(self, *, copy: bool, spares: Spares | None = None) -> Snapshot:
+        tracked, encoder = self.tracked, Encoder(copy, spares=spares or Spares())
         parts = {
             _OBJECT + name: encoder.encode(thing.state_dict(), f"{name}.state_dict()")
             for name, thing in tracked.objects.items()

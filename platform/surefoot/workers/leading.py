@@ -124,7 +124,7 @@ class Chores:
         state = self._state
         if state.position.bad_steps or guards.non_finite(state.tracked) - self.infinite_by_design:
             return None
-        return state.capture(copy=True)
+        return state.capture(copy=True, spares=self.saver.take_spares())
 
     def checkpoint(self, snapshot: Snapshot | None, reason: str, asked: int | None = None) -> None:
         step = self._state.position.step

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.storage import STORAGE_SILENCE, Storage
 from surefoot.supervision import messages as m
@@ -34,6 +35,7 @@ class Saver:
         self._link = link
         self._waiting: deque[Draft] = deque()
         self._writing = False
+        self._spares = Spares()
         self._changed = threading.Condition()
         threading.Thread(target=self._keep_writing, name="surefoot-saver", daemon=True).start()
 
@@ -49,6 +51,12 @@ class Saver:
             self._waiting.append(draft)
             self._changed.notify_all()
 
+    def take_spares(self) -> Spares:
+        """The memory of the snapshot that was written last, for the next one."""
+        with self._changed:
+            spares, self._spares = self._spares, Spares()
+        return spares
+
     def finish(self, timeout: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self.busy, timeout)
@@ -62,6 +70,8 @@ class Saver:
                 self._writing = True
                 draft = self._waiting.popleft()
             self._link.send(self._write(draft))
+            with self._changed:
+                self._spares = Spares(draft.snapshot.tensors)
             del draft
 
     def _write(self, draft: Draft) -> m.Message:
