@@ -154,8 +154,6 @@ class Transport:
                     self._changed.clear()
                     self._changed.wait(0.0001)
                 self._check()  # an abort also completes the work, and leaves garbage
-                if not pending.work.is_success():
-                    raise Interrupted("an NCCL transfer failed")
             elif not pending.work.is_completed():
                 future, changed = pending.work.get_future(), self._changed
                 future.add_done_callback(lambda _: changed.set())
