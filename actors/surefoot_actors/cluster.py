@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import services, state
+from ray._private import accelerators, services, state
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.exceptions import RayError
 
+from surefoot.gpus import LOGICAL, describe_driver, present
 from surefoot.scheduling.model import Amount
 from surefoot_actors.controller.picture import RayNode
+
+log = logging.getLogger(__name__)
 
 NAMESPACE = "surefoot"
 
@@ -31,6 +34,7 @@ class LocalNode(Node):
 
     Without an `address` they are a head. `worker_home` is the HOME of all but the head's own.
     With `drain_on_sigterm`, this process answers SIGTERM as `ray start --block` does.
+    `gpus` on a machine that has none are logical.
     """
 
     def __init__(
@@ -47,6 +51,10 @@ class LocalNode(Node):
     ) -> None:
         self._worker_home = worker_home
         self._unanswered = 0
+        if gpus and not (present() or _gpus_that_ray_finds()):
+            os.environ.setdefault(LOGICAL, "1")
+        elif gpus is None and present() and not _gpus_that_ray_finds():
+            log.warning("This machine has a GPU, but Ray finds none: it has %s.", describe_driver())
         params = RayParams(
             gcs_address=address,
             # Asked without an address, Ray finds its own by aiming a socket at a public one.
@@ -97,6 +105,11 @@ class LocalNode(Node):
     def stop(self) -> None:
         ray.shutdown()
         self.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+
+
+def _gpus_that_ray_finds() -> int:
+    manager = accelerators.get_accelerator_manager_for_resource("GPU")
+    return manager.get_current_node_num_accelerators() if manager else 0
 
 
 def join(address: str, folder: Path) -> LocalNode:

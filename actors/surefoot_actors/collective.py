@@ -8,12 +8,14 @@ connecting happens afterwards, through the group's handle.
 from typing import Any
 
 import ray
+import torch
 import torch.distributed as dist
 from ray.util import collective
 from ray.util.collective import types
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
 
+from surefoot.training.devices import CPU
 from surefoot.training.transport import Transport
 
 BACKEND = "SUREFOOT"
@@ -60,7 +62,7 @@ class SurefootGroup(Transport, BaseGroup):
         self.wait(self.start(tensor[0], lambda group: group.allreduce(tensor, options)))
 
     def barrier(self, barrier_options: Any = None) -> None:
-        self.wait(self.all_reduce(Tensor([0.0])))
+        self.wait(self.all_reduce(torch.zeros(1, device=CPU)))
 
     def reduce(self, tensor: list[Tensor], reduce_options: Any = None) -> None:
         options = _with_operation(dist.ReduceOptions(), reduce_options)
@@ -86,10 +88,10 @@ class SurefootGroup(Transport, BaseGroup):
         self.wait(self.start(tensor[0], lambda g: g.reduce_scatter(tensor, tensor_list, options)))
 
     def send(self, tensor: list[Tensor], send_options: Any) -> None:
-        raise NotImplementedError("Gloo cannot abort a point-to-point transfer; use broadcast.")
+        self.wait(self.send_to(tensor[0], send_options.dst_rank))
 
     def recv(self, tensor: list[Tensor], recv_options: Any) -> None:
-        raise NotImplementedError("Gloo cannot abort a point-to-point transfer; use broadcast.")
+        self.wait(self.receive_from(tensor[0], recv_options.src_rank))
 
 
 collective.register_collective_backend(BACKEND, SurefootGroup)

@@ -29,7 +29,21 @@ def result():
 def batches(*tensors, size, epochs=1):
     return list(zip(*(tensor.split(size) for tensor in tensors))) * epochs
 """
-_INIT = "import surefoot\nfrom faults import die_once, once\nrun = surefoot.init()\n"
+# Cases build their models on the host, as the reference does, and tracking moves them.
+_INIT = """
+import surefoot, torch
+from faults import die_once, once
+run = surefoot.init()
+device, track = run.device, run.track
+
+def move_and_track(**objects):
+    for thing in objects.values():
+        if isinstance(thing, torch.nn.Module):
+            thing.to(device)
+    track(**objects)
+
+run.track = move_and_track
+"""
 _TAIL = "\nif run.is_leader:\n    torch.save(result(), run.output_dir / 'model.pt')\n"
 
 # 40 samples and a small network, for cases that are not about either.
@@ -53,7 +67,7 @@ def script(*parts):
 
 
 def reference(*parts):
-    names = {}
+    names = {"device": torch.device("cpu")}
     try:
         exec(join(_HEAD, *parts), names)
         return names["result"]()

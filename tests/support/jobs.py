@@ -10,8 +10,9 @@ import torch
 from surefoot.checkpoints import catalog
 from surefoot.jobs.reports import Event, Launch, LogLine, MetricPoint
 from surefoot.jobs.spec import JobSpec
-from surefoot.rehearsal.stage import LocalAttempt, Stage
+from surefoot.rehearsal.stage import Stage
 from surefoot.storage import Storage
+from tests.support import devices
 
 # Scripts can `from faults import ...`.
 FAULTS = '''
@@ -36,9 +37,7 @@ _numbers = itertools.count()
 class Job(Stage):
     """`Job(tmp_path, script, workers=2, breakpoints=[3], exact=True)`; other keywords are spec."""
 
-    def __init__(
-        self, folder, script, workers=1, breakpoints=(), begin=LocalAttempt, files=None, **spec
-    ):
+    def __init__(self, folder, script, workers=1, breakpoints=(), begin=None, files=None, **spec):
         job_id = f"job{next(_numbers)}"
         self.marks = folder / f"{job_id}-marks"
         self.marks.mkdir()
@@ -52,7 +51,9 @@ class Job(Stage):
         if source := spec.pop("source", None):
             only = spec["start_from"].get("only")
             catalog.copy_start(source.storage, self.storage, with_artifacts=only is None)
-        defaults = {"entrypoint": "train.py", "workers": workers, "resources": {"cpu": 1, "gpu": 0}}
+        device = spec.pop("device", devices.chosen)
+        resources = {"cpu": 1, "gpu": int(device != "cpu")}
+        defaults = {"entrypoint": "train.py", "workers": workers, "resources": resources}
         launch = Launch(
             job_id,
             1,
@@ -63,7 +64,7 @@ class Job(Stage):
             {"MARKS": str(self.marks)},
             tuple(breakpoints),
         )
-        super().__init__(launch, workers, begin, patience)
+        super().__init__(launch, workers, begin or devices.attempt(device), patience)
 
     def until(self, condition):
         try:
@@ -101,7 +102,7 @@ class Job(Stage):
         return self.storage.read(catalog.list_artifacts(self.storage)[path].location)
 
     def load(self, path="model.pt"):
-        return torch.load(io.BytesIO(self.artifact(path)))
+        return torch.load(io.BytesIO(self.artifact(path)), map_location="cpu")
 
     def story(self):
         told = [

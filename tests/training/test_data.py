@@ -59,7 +59,7 @@ def test_random_draws_differ_by_place_and_not_by_pool_or_loader(tmp_path):
     run.track(model=model)
 
     def loss_fn(batch):
-        dropped = F.dropout(torch.arange(500.0), 0.5).sum().expand(2, 1)
+        dropped = F.dropout(torch.arange(500.0, device=device), 0.5).sum().expand(2, 1)
         return (model["seen"][batch[0]] * torch.cat([batch[1], dropped], 1)).sum()
 
     cut = dict(batch_size=8, micro_batch_size=2, loader_workers=run.params["loaders"])

@@ -137,7 +137,7 @@ def test_tied_weights_stay_one_tensor(tmp_path):
         ("", "model.zero_grad(set_to_none=False)"),
         ("", "[p.grad.zero_() for p in model.parameters() if p.grad is not None]"),
         (
-            "flat = torch.zeros(49)\n"
+            "flat, model = torch.zeros(49, device=device), model.to(device)\n"
             "for p, view in zip(model.parameters(), flat.split([32, 8, 8, 1])):\n"
             "    p.grad = view.view_as(p)",
             "flat.zero_()",

@@ -166,7 +166,7 @@ def test_each_method_learns_real_images_through_upsets(tmp_path, method):
     data = TensorDataset(images[:3000], labels[:3000])
     for step in run.steps(data, batch_size=96, micro_batch_size=32, max_steps=150):
         opt.zero_grad(); step.backward(lambda b: F.cross_entropy(model(b[0]), b[1])); opt.step()
-    result = lambda: (model.eval()(images[3000:]).argmax(1) == labels[3000:]).float().mean()
+    result = lambda: (model.cpu().eval()(images[3000:]).argmax(1) == labels[3000:]).float().mean()
     """
     spec = {"sync": {"method": method, "every": 10}, "checkpoint": {"every_steps": 30}}
     assert disturbed(tmp_path, script(train), 150, **spec).load() > 0.75

@@ -23,7 +23,7 @@ def test_an_overflow_in_one_micro_batch_skips_the_update_everywhere(tmp_path):
     model, x, y = model.float(), x.float(), y.float()
     y[19] = 1e38
     data = TensorDataset(x, y)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=100)
+    scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, growth_interval=100)
 
     def update():
         scaler.unscale_(opt)
@@ -49,7 +49,7 @@ def test_autocast(tmp_path):
     model, data, exactly = model.float(), TensorDataset(x.float(), y.float()), loss_fn
 
     def loss_fn(batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16):
             assert model(batch[0]).dtype == torch.bfloat16
             return exactly(batch)
     """

@@ -128,7 +128,7 @@ model = nn.ParameterDict({"weight": torch.zeros(4, 50_000)}).float()
 run.track(model=model)
 
 def loss_fn(batch):
-    noise = torch.randn(50_000, dtype=torch.float32) * math.sqrt(30 / len(batch))
+    noise = torch.randn(50_000, dtype=torch.float32, device=device) * math.sqrt(30 / len(batch))
     return (model["weight"] * (1 + noise)).sum()
 """
 

@@ -156,11 +156,13 @@ def test_numbers_that_only_the_leader_draws_change_nothing(tmp_path):
                 DRAW
             opt.zero_grad(); step.backward(loss_fn); opt.step()
             with torch.no_grad():
-                model[0].bias += torch.randn(8) * random.random() * np.random.rand()
+                model[0].bias += torch.randn(8, device=device) * random.random() * np.random.rand()
         if run.is_leader:
             DRAW
     """
-    drawing = train.replace("DRAW", "torch.rand(9), random.random(), np.random.rand()")
+    drawing = train.replace(
+        "DRAW", "torch.rand(9, device=device), random.random(), np.random.rand()"
+    )
     job = check(tmp_path, REGRESSION, drawing, steps=10)
     quiet = run(tmp_path, script(REGRESSION, train.replace("DRAW", "pass")), exact=True)
     assert quiet.report.digest == job.report.digest

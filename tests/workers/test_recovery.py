@@ -38,12 +38,17 @@ def alone(tmp_path_factory):
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(
-    ("fatal", "kept", "shared"), [(3, [0, 1, 2], 1), (0, [3, 4, 5], 1), (0, [3, 4], 0)]
+    ("fatal", "kept", "shared"),
+    [
+        pytest.param(3, [0, 1, 2], 1, marks=pytest.mark.cpu),
+        pytest.param(0, [3, 4, 5], 1, marks=pytest.mark.cpu),
+        (0, [3, 4], 0),
+    ],
 )
 def test_a_survivor_does_not_compute_its_micro_batches_again(
     tmp_path, alone, exact, fatal, kept, shared
 ):
-    # Over Gloo the sum sets out in the last micro-batch, so there the news must come earlier.
+    # Without shared memory the sum sets out in the last micro-batch, so the news must come earlier.
     params = {"fatal": fatal, "survivor's last": kept[-1], "early": not shared}
     env = {"SUREFOOT_SHARED_MEMORY": str(shared)}
     job = run(tmp_path, cases.script(MIXED), 2, exact=exact, params=params, env=env)

@@ -56,9 +56,11 @@ class Spares:
 
 @dataclass
 class Encoder:
-    """Turns values into JSON trees that point into `tensors`."""
+    """Turns values into JSON trees that point into `tensors`, which are contiguous."""
 
-    copy: bool = False  # keep private copies, so that training may go on while they are written
+    # Take copies on the host, so that training may go on while they are written. Without that,
+    # they are the values' own tensors, each on its device.
+    copy: bool = False
     tensors: list[Tensor] = field(default_factory=list)
     spares: Spares = field(default_factory=Spares)  # for those copies
     # Each source stays referenced, or its address could come back as another tensor's.
@@ -132,15 +134,18 @@ class Encoder:
         if key not in self._seen:
             self._seen[key] = len(self.tensors), tensor
             stored = tensor if order is None else tensor.permute(order)
-            stored = self.spares.copy(stored) if self.copy else stored.contiguous().to(CPU)
+            stored = self.spares.copy(stored) if self.copy else stored.contiguous()
             self.tensors.append(stored)
         return {"tensor": [self._seen[key][0], order, tensor.device != CPU]}
 
 
 class Decoder:
-    """Rebuilds values. Tensors that were on an accelerator go to `device`; tied ones stay tied."""
+    """Rebuilds values. Tied tensors stay tied.
 
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device = CPU) -> None:
+    Those that were on an accelerator go to `device`. Without one, they stay where they are now.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device | None = None) -> None:
         self._tensors = tensors
         self._device = device
         self._built: dict[int, Tensor] = {}
@@ -159,7 +164,7 @@ class Decoder:
             "complex": lambda body: complex(*self.decode(body)),
             "range": lambda body: range(*body),
             "dtype": lambda body: getattr(torch, body),
-            "device": lambda body: self._device if body else CPU,
+            "device": lambda body: (body and self._device) or CPU,
             "path": Path,
             "numpy": self._numpy,
         }
@@ -180,7 +185,7 @@ class Decoder:
     def _tensor(self, body: list[Any]) -> Tensor:
         index, order, accelerated = body
         if index not in self._built:
-            tensor = self._tensors[index].to(self._device if accelerated else CPU)
+            tensor = self._tensors[index].to(device=self._device if accelerated else CPU)
             if order is not None:
                 tensor = tensor.permute([order.index(axis) for axis in range(len(order))])
             self._built[index] = tensor
@@ -226,7 +231,7 @@ def save_tensors(tensors: Sequence[Tensor], first: int = 0) -> list[memoryview]:
 @cache
 def _name(dtype: torch.dtype) -> str:
     """What safetensors calls this type."""
-    sample = safetensors.torch.save({"it": torch.empty(0, dtype=dtype)})
+    sample = safetensors.torch.save({"it": torch.empty(0, dtype=dtype, device=CPU)})
     return json.loads(sample[8:])["it"]["dtype"]
 
 
@@ -239,7 +244,8 @@ def pack(value: Any, path: str) -> bytes:
     """A small value as one string of bytes: a line of JSON, then its tensors."""
     encoder = Encoder()
     line = json.dumps(encoder.encode(value, path)).encode()
-    return b"".join([line, b"\n", *(save_tensors(encoder.tensors) if encoder.tensors else ())])
+    tensors = [tensor.cpu() for tensor in encoder.tensors]
+    return b"".join([line, b"\n", *(save_tensors(tensors) if tensors else ())])
 
 
 def unpack(data: bytes, device: torch.device = CPU) -> Any:

@@ -1,7 +1,7 @@
 """A job's whole state at one moment, as a checkpoint stores it and a joining worker receives it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoints import catalog
-from surefoot.checkpoints.codec import CPU, Decoder, load_tensors, save_tensors
+from surefoot.checkpoints.codec import Decoder, load_tensors, save_tensors
 from surefoot.storage import Storage
 
 STATE = "state.json"
@@ -22,8 +22,14 @@ class Snapshot:
     parts: dict[str, Any]  # encoded, and decoded one by one so that each can choose its device
     tensors: list[Tensor]
 
-    def part(self, name: str, device: torch.device = CPU) -> Any:
+    def part(self, name: str, device: torch.device | None = None) -> Any:
+        """What was on a GPU goes to `device`. Without one, a checkpoint's stays on the host."""
         return Decoder(self.tensors, device).decode(self.parts[name])
+
+    def entries(self, name: str, keys: Collection[Any], device: torch.device) -> dict[Any, Any]:
+        """Some of a part that is a dict."""
+        decoder, (items,) = Decoder(self.tensors, device), self.parts[name].values()
+        return dict(decoder.decode([item for item in items if decoder.decode(item[0]) in keys]))
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from surefoot.gpus import UnusableGpu
 from surefoot.jobs.spec import JobSpec
 from surefoot.training.script import describe_failure, run_script
 from surefoot.workers.process import keep_freed_memory
@@ -20,7 +21,11 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     from surefoot.training.session import Setup
 
     settings = Setup.settings_in(spec)
-    setup = local_setup(use_gpu=spec.resources.gpu != 0, output_dir=output, **settings)
+    try:
+        setup = local_setup(gpus=spec.resources.gpu, output_dir=output, **settings)
+    except UnusableGpu as error:
+        print(error, file=sys.stderr)
+        return 1
     setup.configure_torch()
     session = LocalSession(setup)
     os.chdir(code)

@@ -19,6 +19,8 @@ from surefoot.workers.main import Host, Worker
 # Workers are forked from a process that has done the slow imports, and start in milliseconds.
 _PRELOAD = ["surefoot.rehearsal.fleet", "surefoot.workers.warm"]
 
+Prepare = Callable[[], object]  # is pickled, and called first in each worker's process
+
 
 class _PipeWire:
     def __init__(self, pipe: Connection) -> None:
@@ -37,9 +39,15 @@ class _PipeWire:
             process.end()
 
 
-def _work(launch: Launch, name: str, pipe: Connection, rehearsal: bool) -> NoReturn:
+def _work(
+    launch: Launch, name: str, pipe: Connection, rehearsal: bool, prepare: Prepare | None
+) -> NoReturn:
     from surefoot.training.transport import Transport
 
+    # All share the first GPU. NCCL allows that only to ranks that it takes for separate hosts.
+    os.environ["NCCL_HOSTID"] = f"{launch.job_id}-{name}"
+    if prepare is not None:
+        prepare()
     # A script may start processes of its own, in the way it would under plain Python.
     multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method(None, force=True)
@@ -48,7 +56,6 @@ def _work(launch: Launch, name: str, pipe: Connection, rehearsal: bool) -> NoRet
         "127.0.0.1",
         "0" if launch.spec.resources.gpu else None,
         lambda _, rank, size: Transport(rank, size),
-        nccl=False,
         rehearsal=rehearsal,
     )
     os.register_at_fork(after_in_child=pipe.close)
@@ -56,8 +63,11 @@ def _work(launch: Launch, name: str, pipe: Connection, rehearsal: bool) -> NoRet
 
 
 class ProcessFleet:
-    def __init__(self, launch: Launch, rehearsal: bool = False) -> None:
+    def __init__(
+        self, launch: Launch, rehearsal: bool = False, prepare: Prepare | None = None
+    ) -> None:
         self._launch = launch
+        self._prepare = prepare
         self._rehearsal = rehearsal
         os.environ.update(process.FIXED_HASHING)
         self._context = multiprocessing.get_context("forkserver")
@@ -67,7 +77,7 @@ class ProcessFleet:
 
     def start(self, worker: str, node: str) -> None:
         ours, theirs = self._context.Pipe()
-        arguments = (self._launch, worker, theirs, self._rehearsal)
+        arguments = (self._launch, worker, theirs, self._rehearsal, self._prepare)
         child = self._context.Process(target=_work, args=arguments, daemon=True)
         child.start()
         theirs.close()

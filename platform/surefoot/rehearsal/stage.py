@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Protocol, Self
 
 from surefoot.jobs.reports import Launch, Orders, Record, Report, Stop, WorkerInfo
-from surefoot.rehearsal.fleet import ProcessFleet
+from surefoot.rehearsal.fleet import Prepare, ProcessFleet
 from surefoot.supervision.supervisor import TICK, Supervisor
 
 FINAL = ("stopped", "succeeded", "failed")
@@ -26,8 +26,10 @@ class Attempt(Protocol):
 class LocalAttempt:
     node = "local"
 
-    def __init__(self, launch: Launch, rehearsal: bool = False) -> None:
-        self._fleet = ProcessFleet(launch, rehearsal)
+    def __init__(
+        self, launch: Launch, rehearsal: bool = False, prepare: Prepare | None = None
+    ) -> None:
+        self._fleet = ProcessFleet(launch, rehearsal, prepare)
         self.supervisor = Supervisor(launch, self._fleet)
 
     def sync(self, orders: Orders) -> Report:

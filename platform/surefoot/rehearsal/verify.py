@@ -9,6 +9,7 @@ from pathlib import Path
 
 from surefoot.checkpoints import catalog
 from surefoot.client.packing import pack
+from surefoot.gpus import UnusableGpu
 from surefoot.jobs.reports import Event, Launch, Report
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Workers
 from surefoot.rehearsal.stage import FINAL, LocalAttempt, Stage
@@ -38,14 +39,16 @@ def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
             f"With sync: {spec.sync.method} the result depends on the pool by design. To check "
             "the script itself, add --set sync=allreduce.",
         )
+    try:
+        gpus = _usable_gpus(spec.resources.gpu)
+    except UnusableGpu as error:
+        return Verdict(False, str(error))
     changes = {
         "exact": True,
         "compress": None,
         "workers": Workers(min=1, max=2),
         "checkpoint": CheckpointPolicy(every=None),
-        "resources": spec.resources.model_copy(
-            update={"gpu": 1 if spec.resources.gpu is None else spec.resources.gpu}
-        ),
+        "resources": spec.resources.model_copy(update={"gpu": gpus}),
     }
     with tempfile.TemporaryDirectory(prefix="surefoot-verify-") as folder:
 
@@ -71,6 +74,14 @@ def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
         with Stage(launch("upset", stops), 1, partial(_Traced, upset)) as stage:
             _disturb(stage, say)
             return _compare(calm, upset, stage, dict(zip(stops, _UPSETS, strict=False)))
+
+
+def _usable_gpus(wanted: int | None) -> int:
+    if wanted == 0:
+        return 0
+    from surefoot.training import devices  # it loads torch
+
+    return int(devices.local_device(wanted) != devices.CPU)
 
 
 _UPSETS = ("a second worker joined", "the first worker was killed", "the job was resumed")

@@ -79,7 +79,7 @@ class Gang(Machine):
                 generation.collected = message
                 if message.problem:
                     generation.collect_at = now + _STORAGE_RETRY
-            case m.Failed(blame="node"):
+            case m.Failed(blame="node" | "gpu"):
                 self._lose(now, worker, "faulty", f"{message.summary}\n{message.traceback}")
             case m.Failed() if self.setbacks.has_stepped and worker not in self.members:
                 self._lose(now, worker, "refused", f"it could not join. {message.summary}")

@@ -65,7 +65,7 @@ class Membership(Recovery):
                 self._lose_state(now)
             case m.Broken() if current:
                 self._broken_at = now
-                self._fail_group(now, since=now)
+                self._fail_group(now, now, f"{worker.id}: {message.reason[:1000]}")
             case m.Reached() if message.probe == generation.number:
                 generation.reached[worker.id] = message.peers
             case m.Finished():

@@ -7,6 +7,7 @@ from surefoot.checkpoints.catalog import Artifacts, Manifest
 from surefoot.jobs.reports import Record
 
 Activity = Literal["script", "data", "compute", "waiting", "communication", "parked"]
+Blame = Literal["script", "node", "storage", "gpu"]
 
 
 # From a worker.
@@ -16,6 +17,7 @@ Activity = Literal["script", "data", "compute", "waiting", "communication", "par
 class Hello:
     pid: int
     gpu: str | None = None
+    logical: bool = False  # that GPU has no device behind it
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,8 @@ class Failed:
     traceback: str
     # "script" ends the job, unless the worker was only joining it. "node" blames the machine.
     # "storage": its node does not see the job's files, which ends only a job that has not begun.
-    blame: Literal["script", "node", "storage"] = "script"
+    # "gpu": torch cannot use the one that it was given.
+    blame: Blame = "script"
     joining: bool = False
 
 

@@ -43,8 +43,8 @@ class Recovery(Machine, ABC):
     def _failed(self, now: float, worker: Worker, failure: m.Failed) -> None:
         if failure.blame == "storage" and self.setbacks.has_stepped:
             self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
-        elif failure.blame == "node":
-            cause: Cause = "node" if failure.joining else "faulty"
+        elif failure.blame in ("node", "gpu"):
+            cause: Cause = "node" if failure.joining and failure.blame == "node" else "faulty"
             self._lose(now, worker, cause, f"{failure.summary}\n{failure.traceback}")
         elif (
             failure.joining and self.setbacks.has_stepped and not self._founds_in_vain(now, worker)
@@ -140,7 +140,7 @@ class Recovery(Machine, ABC):
         self.roster.tell("warning", text, worker.id)
         return "silent"
 
-    def _fail_group(self, now: float, since: float) -> None:
+    def _fail_group(self, now: float, since: float, error: str = "") -> None:
         """A first error most likely means a death, which will show by itself."""
         generation, names = self.generation, [member.id for member in self.members]
         self.setbacks.strike(since)
@@ -150,7 +150,7 @@ class Recovery(Machine, ABC):
             generation.probe_sent = now
             what = f"stood still for {now - since:.0f} s" if generation.jammed else "failed again"
             text = f"A transfer between {listed(names)} {what}. Checking who can reach whom."
-            self.roster.tell("warning", text)
+            self.roster.tell("warning", f"{text}\n{error}".rstrip())
             self._send_members(m.Probe(generation.number, tuple(names)))
 
     def _keep_those_who_reach_each_other(self, now: float) -> None:

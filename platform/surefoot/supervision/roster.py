@@ -17,6 +17,7 @@ _CRASHES_TO_AVOID, _CRASH_MEMORY = 3, 600.0
 _ONE_INCIDENT = 2.0  # losses on a node within this many seconds have one cause
 _TIME_TO_MOVE = 2.0  # for the scheduler to hear of an avoided node, before it is used again
 _LONGEST_BACKOFF = 600.0
+LOGICAL_GPUS = "The job's GPUs are logical, with no device behind them, so it runs on the CPU."
 
 
 class Status(Enum):
@@ -66,6 +67,7 @@ class Roster:
         self.workers: dict[str, Worker] = {}  # oldest first
         self.orders = Orders({})
         self.actions: list[Action] = []
+        self.logical_gpus = False  # some worker has had one
         self._suffix = "" if attempt == 1 else f".{attempt}"
         self._numbers = count(1)
         self._nodes: defaultdict[str, _Node] = defaultdict(_Node)
@@ -118,9 +120,13 @@ class Roster:
 
     def greet(self, now: float, worker: Worker, hello: m.Hello) -> None:
         worker.hello, worker.heard, worker.ticked = hello, now, now
-        where = f"node {worker.node[:12]}" + ("" if hello.gpu is None else f", GPU {hello.gpu}")
+        gpu = f", {'logical ' * hello.logical}GPU {hello.gpu}"
+        where = f"node {worker.node[:12]}" + ("" if hello.gpu is None else gpu)
         message = f"Worker {worker.id} started on {where}, as process {hello.pid}."
         self.tell("worker_started", message, worker.id, node=worker.node)
+        if hello.logical and not self.logical_gpus:
+            self.logical_gpus = True
+            self.tell("warning", LOGICAL_GPUS, worker.id, node=worker.node)
 
     def admit(self, worker: Worker) -> None:
         worker.admitted = True

@@ -88,7 +88,9 @@ class Setbacks:
 
     def fail_to_start(self, started: float, now: float, cause: Cause, why: str) -> Outcome | None:
         """A worker was lost before it could train, and no other trains either."""
-        if cause in OWN_DOING and self.repeats("start", started, now) >= TRIES_TO_START:
+        # A GPU that torch cannot use, time after time, points at the job's torch or at all nodes.
+        counts = cause in (*OWN_DOING, "faulty")
+        if counts and self.repeats("start", started, now) >= TRIES_TO_START:
             return _give_up(cause, f"workers failed to start {TRIES_TO_START} times", why)
         return None
 

@@ -12,7 +12,7 @@ from surefoot.supervision.gang import Gang
 from surefoot.supervision.keeper import Keeper, Result, Superseded, Unshared
 from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
-from surefoot.supervision.roster import Status
+from surefoot.supervision.roster import LOGICAL_GPUS, Status
 
 TICK = 0.05  # seconds between calls to `tick`, at the most often
 _STORAGE_GRACE = 30.0  # how long a job that has failed or stopped waits for its last commits
@@ -69,6 +69,8 @@ class Supervisor:
             reason = outcome.reason if final else f"Ending. {outcome.reason}"
             if not final and self._keeper.problem:
                 reason += f" Waiting to store the list of output files: {self._keeper.problem}."
+        if machine.roster.logical_gpus and phase == "running" and outcome is None:
+            reason += f" {LOGICAL_GPUS}"
         return Report(
             phase=final.phase if final else phase,  # type: ignore[arg-type]
             reason=reason,

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
 from operator import index
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from surefoot.training.devices import CPU
 from surefoot.training.errors import TrainingError
 
 # Which of a batch's micro-batches this worker expects to compute, given the batch's place in the
@@ -105,10 +106,15 @@ class Batching:
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=processes,
-            pin_memory=device.type == "cuda",
+            pin_memory=device != CPU,
             generator=torch.Generator(),  # or it would draw from the script's own
             **more,
         )
+
+
+def start_loader(loader: Any) -> Iterator[Any]:
+    with CPU:  # where its generator is, whatever default device the script has set
+        return iter(loader)
 
 
 def _unchanged(item: Any) -> Any:

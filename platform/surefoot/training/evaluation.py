@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -13,7 +13,7 @@ from surefoot.training.data import Batching, Source
 from surefoot.training.errors import TrainingError
 from surefoot.training.indexed import IndexedSource
 from surefoot.training.nested import checksum, copy_to
-from surefoot.training.outcomes import Outcome, Row, means
+from surefoot.training.outcomes import Outcome, means, read_rows
 from surefoot.training.seeding import derive, reseed
 from surefoot.training.state import State
 from surefoot.training.streams import StreamSource
@@ -30,10 +30,10 @@ class Evaluation:
     carry: bool
     most_steps: int | None = None
     # Kept across a failure, so that only the lost worker's part is done twice.
-    _rows: dict[tuple[int, int], Row | None] = field(default_factory=dict)
+    _outcomes: dict[tuple[int, int], Outcome | None] = field(default_factory=dict)
 
     def work(self) -> Note:
-        team, mine, crc = self.team, [], 0
+        team, mine, crc = self.team, {}, 0
         buffers = Buffers(self.state.tracked.buffers)
         carries: dict[int, Any] = {}
         with self._eval_mode(), closing(self._source()) as source:
@@ -43,17 +43,21 @@ class Evaluation:
                     batch = source.batch(0, offset)
                 crc = checksum(batch.checksum, crc) if batch.checksum else crc
                 for number in self._share(offset, len(batch.sizes)):
-                    if self.carry or (offset, number) not in self._rows:
+                    if self.carry or (offset, number) not in self._outcomes:
                         with team.pulse.doing("data"):
                             samples = copy_to(batch.micro_batch(number), self.state.device)
                         with team.pulse.doing("compute"):
                             self._run(samples, batch.sizes[number], offset, number, carries)
-                            buffers.take(0.0)
-                    if row := self._rows[offset, number]:
-                        mine.append((offset, number, row))
+                            buffers.undo()
+                    if outcome := self._outcomes[offset, number]:
+                        mine[offset, number] = outcome
                 if batch.ends_epoch:
                     break
-        return Note({"rows": mine, "stream": crc})
+        with team.pulse.doing("compute"):
+            rows = [
+                (*place, row) for place, row in zip(mine, read_rows(mine.values()), strict=True)
+            ]
+        return Note({"rows": rows, "stream": crc})
 
     def _share(self, offset: int, micro_batches: int) -> range:
         """State follows its rows through every step; without any, workers take steps in turn."""
@@ -74,9 +78,9 @@ class Evaluation:
         self, samples: Any, size: int, offset: int, number: int, carries: dict[int, Any]
     ) -> None:
         key = (self.seed, "evaluate", self.state.position.step, offset, number)
-        reseed(derive(*key), self.state.device)
+        reseed(derive(*key))
         result = self.fn(samples, carries.get(number)) if self.carry else self.fn(samples)
-        self._rows[offset, number] = None
+        self._outcomes[offset, number] = None
         if result is None:
             return
         if not isinstance(result, Mapping):
@@ -86,7 +90,7 @@ class Evaluation:
             )
         outcome = Outcome.of(result, size, self.carry, "The function given to run.evaluate")
         carries[number] = outcome.carry
-        self._rows[offset, number] = outcome.row()
+        self._outcomes[offset, number] = replace(outcome, carry=None)
 
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:

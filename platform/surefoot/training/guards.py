@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from surefoot.training import devices
 from surefoot.training.errors import TrainingError
 from surefoot.training.pulse import Pulse
 from surefoot.training.state import Position
@@ -26,13 +27,13 @@ def replica_check_due(step: int) -> bool:
 
 def fingerprints(weights: Iterable[tuple[str, Tensor]]) -> list[int]:
     """One integer sum of each weight's bits: one read of memory, on the tensor's device."""
-    sums = []
+    sums: list[Tensor | float] = []
     for _, tensor in weights:
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
         flat = dense.permute(dense.dim_order()).reshape(-1).contiguous()
         kind = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
-        sums.append(flat.view(kind).sum(dtype=kind) if flat.numel() else torch.zeros(()))
-    return [int(total) for total in sums]
+        sums.append(flat.view(kind).sum(dtype=kind) if flat.numel() else 0)
+    return [int(total) for total in devices.read(sums)]
 
 
 def compare_replicas(names: Iterable[str], notes: list[Note], step: int) -> None:
@@ -47,12 +48,11 @@ def compare_replicas(names: Iterable[str], notes: list[Note], step: int) -> None
 
 
 def non_finite(tracked: Tracked) -> set[str]:
-    return {name for name, p in tracked.parameters.items() if not _is_finite(p.detach())}
-
-
-def _is_finite(tensor: Tensor) -> bool:
     # A finite sum proves it in one pass; an infinite one may only have overflowed.
-    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
+    parameters = {name: parameter.detach() for name, parameter in tracked.parameters.items()}
+    proved = devices.read(parameter.sum().isfinite() for parameter in parameters.values())
+    doubtful = (name for name, finite in zip(parameters, proved, strict=True) if not finite)
+    return {name for name in doubtful if not parameters[name].isfinite().all()}
 
 
 def count_bad_steps(position: Position, losses: list[float]) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 from surefoot.jobs.methods import MAX_FACTOR
-from surefoot.training.data import Batch, Batching, Share, Source
+from surefoot.training import devices
+from surefoot.training.data import Batch, Batching, Share, Source, start_loader
 from surefoot.training.order import Shuffle
 from surefoot.training.seeding import derive, reseed
 
@@ -46,8 +47,11 @@ class _Reader:
     def __getitem__(self, place: Place) -> Any:
         dataset, indices = self._batching.dataset, self._indices(*place)
         if type(dataset) is TensorDataset and self._batching.collate_fn is None:
-            rows = torch.tensor(indices)
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+            rows = torch.tensor(indices, device=devices.CPU)
+            return [
+                tensor.index_select(0, rows if tensor.is_cpu else devices.copy(rows, tensor.device))
+                for tensor in dataset.tensors
+            ]
         reseed(derive(self._seed, "data", *place))
         if read_many := getattr(dataset, "__getitems__", None):
             return self._batching.collate(read_many(indices))
@@ -114,7 +118,7 @@ class IndexedSource(Source):
         issued = self._schedule.issued
         if place not in issued:  # the shares have changed
             self._schedule.start = place
-            self._ahead = iter(self._loader)
+            self._ahead = start_loader(self._loader)
         while issued.popleft() != place:
             next(self._ahead)
         return next(self._ahead)

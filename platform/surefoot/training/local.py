@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -15,6 +14,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from surefoot.training import devices
 from surefoot.training.data import Batch
 from surefoot.training.pace import Pace
 from surefoot.training.pulse import Pulse
@@ -24,11 +24,10 @@ from surefoot.training.team import Call, Team
 _LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a bar on
 
 
-def local_setup(*, use_gpu: bool = True, **settings: Any) -> Setup:
-    cuda = use_gpu and torch.cuda.is_available()
+def local_setup(*, gpus: int | None = None, **settings: Any) -> Setup:
     defaults: dict[str, Any] = {
         "job_id": "local",
-        "device": torch.device("cuda", 0) if cuda else torch.device("cpu"),
+        "device": devices.local_device(gpus),
         "output_dir": Path("outputs").resolve(),
         "cache_dir": Path.home() / ".cache" / "surefoot",
     }

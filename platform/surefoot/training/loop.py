@@ -120,6 +120,7 @@ class Steps:
             )
         joined, position.data = position.data is not None, data
         session.state.tracked = session.state.tracked.plus({})  # look at the objects afresh
+        session.setup.insist_on_exact()
         session.drop_reducers()
         session.replicas.open()
         self._show(pace)

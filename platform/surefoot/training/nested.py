@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.training import devices
+
 
 def copy_to(value: Any, device: torch.device) -> Any:
     """A detached copy on `device`, which its receiver may change without harm to the original."""
     if isinstance(value, Tensor):
-        return value.detach().to(device, non_blocking=device.type == "cuda", copy=True)
+        return devices.copy(value.detach(), device)
     if isinstance(value, MutableMapping):
         clone = copy.copy(value)
         for key, item in value.items():

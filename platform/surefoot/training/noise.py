@@ -12,8 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from surefoot.training import devices
 from surefoot.training.buckets import sum_dtype
+from surefoot.training.outcomes import scalar
 from surefoot.training.tracked import Tracked
+
+Norms = dict[str, Tensor]  # of each parameter's gradient, still on its device
 
 _DECAY = 0.999  # per unscaled step
 _WINDOW = 1 << 16  # elements: a larger tensor is looked at one part at a time, in turn
@@ -57,7 +61,7 @@ class Reading:
 
     def __init__(self, tracked: Tracked, parameters: Mapping[str, Tensor], turn: int) -> None:
         self.ready = True  # False until each Adam has taken its first step
-        self._terms: dict[str, Tensor] = {}
+        self._terms: Norms = {}
         self._rows = {name: _window(parameter, turn) for name, parameter in parameters.items()}
         self._scales: dict[str, Tensor] = {}
         names = {parameter: name for name, parameter in parameters.items()}
@@ -73,7 +77,8 @@ class Reading:
         if "exp_avg_sq" not in state or "betas" not in group or "step" not in state:
             return
         moment = self._part(name, state["exp_avg_sq"]).abs()
-        moment /= 1 - float(group["betas"][1]) ** float(state["step"])
+        decay, step = scalar("beta", group["betas"][1]), scalar("step", state["step"])
+        moment /= 1 - decay**step  # a fused optimiser keeps its count on the GPU
         scale = moment.clamp_min_(moment.mean() * _FLOOR).rsqrt_()
         self._scales[name] = scale.nan_to_num_(posinf=0.0)
 
@@ -86,14 +91,16 @@ class Reading:
         scale = self._scales.get(name)
         self._terms[name] = torch.linalg.vector_norm(part if scale is None else part * scale)
 
-    def take(self) -> float:
-        """The squared norm of all that was seen since the last call."""
+    def take(self) -> Norms:
+        """All that was seen since the last call."""
         terms, self._terms = self._terms, {}
-        if not terms:
-            return 0.0
-        device = next(iter(terms.values())).device
-        norms = torch.stack([term.to(device) for term in terms.values()]).tolist()
-        return sum(sorted(self._rows[n][1] * x * x for n, x in zip(terms, norms, strict=True)))
+        return terms
+
+    def squares(self, taken: Sequence[Norms]) -> list[float]:
+        """The squared norm of each."""
+        numbers = iter(devices.read(norm for norms in taken for norm in norms.values()))
+        named = ([(name, next(numbers)) for name in norms] for norms in taken)
+        return [sum(sorted(self._rows[n][1] * x * x for n, x in norms)) for norms in named]
 
 
 def _window(parameter: Tensor, turn: int) -> tuple[slice | None, int]:

@@ -1,5 +1,6 @@
 """Two ways to sum micro-batch gradients across workers: the fastest, and the exactly repeatable."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -77,17 +78,19 @@ class Reducer(ABC):
     @abstractmethod
     def _reduce(self, shares: list[range]) -> None: ...
 
-    def commit(self, used: set[str], strays: Mapping[str, Tensor], factor: float) -> None:
-        """Add the agreed sum, times `factor`, to `.grad`."""
+    def scale(self, strays: Mapping[str, Tensor], factor: float) -> None:
         if factor != 1:
             for tensor in (*self.scratch.flats, *strays.values()):
                 tensor.mul_(factor)
-        for name, parameter in self.parameters.items():
-            for gradient in (self.scratch.view(name) if name in used else None, strays.get(name)):
-                if gradient is not None:
-                    gradient = gradient.to(parameter.device, parameter.dtype)
-                    held = parameter.grad
-                    parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
+
+    def commit(self, used: set[str], strays: Mapping[str, Tensor]) -> None:
+        """Add the agreed sum to `.grad`."""
+        for number, bucket in enumerate(self.layout.buckets):
+            for name in bucket.offsets.keys() & used:
+                _add_to_grad(self.parameters[name], self.scratch.view(name))
+            self.scratch.release(number)
+        for name, gradient in strays.items():
+            _add_to_grad(self.parameters[name], gradient)
         self._pool += self._lent
         self._committed, self._watch = True, None
 
@@ -132,22 +135,21 @@ class OverlappedReducer(Reducer):
         self._sent = Sums(team)
         self._awaited: list[set[str]] = []  # per bucket, during the last backward pass only
         self._repeating: set[str] = set()  # parameters that get a gradient twice in one pass
+        self._in_hook = threading.Lock()  # autograd has a thread for each device
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(
-                lambda parameter, name=name: self._on_gradient(name, parameter)
-            )
+            parameter.register_post_accumulate_grad_hook(partial(self._hook, name))
             for name, parameter in self.layout.parameters.items()
         ]
 
     def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        self._sent = Sums(self._team)  # first, as an abandoned one holds a set of buckets
         super().begin(watch)
-        self._sent = Sums(self._team)
 
     def resume(self) -> None:
         so_far = self.scratch
         super().resume()
         for name in self.used:
-            self.scratch.views[name].copy_(so_far.views[name])
+            self.scratch.slot(name).copy_(so_far.slot(name))
 
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
@@ -161,6 +163,10 @@ class OverlappedReducer(Reducer):
                 self._active, self._awaited = False, []
         return self._take_gradients() if last else {}
 
+    def _hook(self, name: str, parameter: Tensor) -> None:
+        with self._in_hook:
+            self._on_gradient(name, parameter)
+
     def _on_gradient(self, name: str, parameter: Tensor) -> None:
         gradient = parameter.grad
         if not self._active or gradient is None or gradient.is_sparse:
@@ -172,9 +178,9 @@ class OverlappedReducer(Reducer):
         if self._watch is not None:
             self._watch(name, gradient)
         if name in self.used:
-            self.scratch.views[name].add_(gradient)
+            self.scratch.slot(name).add_(gradient)
         else:
-            self.scratch.views[name].copy_(gradient)
+            self.scratch.slot(name).copy_(gradient)
             self.used.add(name)
         parameter.grad = None
         if self._awaited and name not in self._repeating:
@@ -189,7 +195,7 @@ class OverlappedReducer(Reducer):
 
     def _clear_unused(self, names: Mapping[str, object]) -> None:
         for name in names.keys() - self.used:
-            self.scratch.views[name].zero_()
+            self.scratch.slot(name).zero_()
 
     def _reduce(self, shares: list[range]) -> None:
         if self._team.size == 1:
@@ -274,10 +280,15 @@ class ExactReducer(Reducer):
         team.wait([team.group.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
 
 
+def _add_to_grad(parameter: Tensor, gradient: Tensor) -> None:
+    gradient, held = gradient.to(parameter.device, parameter.dtype), parameter.grad
+    parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
+
+
 def _fill(scratch: Scratch, buckets: range, gradients: dict[str, Tensor]) -> None:
     for number in buckets:
         for name in scratch.layout.buckets[number].offsets:
             if name in gradients:
-                scratch.views[name].copy_(gradients.pop(name))
+                scratch.slot(name).copy_(gradients.pop(name))
             else:
-                scratch.views[name].zero_().neg_()  # x + -0.0 is x to the bit, even for a zero
+                scratch.slot(name).zero_().neg_()  # x + -0.0 is x to the bit, even for a zero

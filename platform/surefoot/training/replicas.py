@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.jobs.methods import Sync
+from surefoot.training import devices
 from surefoot.training.averaging import METHODS, Meeting, local_sgd
 from surefoot.training.backward import Backward, LocalBackward
 from surefoot.training.buckets import Layout, Scratch
@@ -70,12 +71,9 @@ class PeriodicReplicas(Replicas):
     def at_centre(self) -> Iterator[None]:
         if self._centre:
             self._meet(Call("a synchronisation"))
-        own = self._own()
-        apart = {
-            name: own[name].clone()
-            for name in self._moving
-            if not torch.equal(own[name], self._centre[name])
-        }
+        own = {name: tensor for name, tensor in self._own().items() if name in self._moving}
+        differs = devices.read((tensor != self._centre[name]).any() for name, tensor in own.items())
+        apart = {name: own[name].clone() for name, does in zip(own, differs, strict=True) if does}
         self._load({name: self._centre[name] for name in apart})
         try:
             yield
@@ -124,22 +122,22 @@ class PeriodicReplicas(Replicas):
         def work() -> Note:
             nonlocal drifts
             drifts = Scratch(layout)  # new for each try, as an abandoned sum may still write
-            for name, drift in drifts.views.items():
-                drift.copy_(real[name]).sub_(self._centre[name])
+            for name, tensor in real.items():
+                drifts.slot(name).copy_(tensor).sub_(self._centre[name])
             if self._team.size > 1:
                 self._team.confirm()
                 sums = Sums(self._team)
-                for number in range(len(drifts.flats)):
+                for number in range(len(layout.buckets)):
                     sums.start(drifts.real(number))
                 sums.finish()
             return Note(payload=counters if counters and not self._team.rank else None)
 
         notes = self._agree(Call(f"the averaging of {layout.description}"), work)
         optimized, momenta = self._state.tracked.optimized, self._state.position.momenta
-        for name, drift in drifts.views.items():
+        for name in real:
             # Running statistics, and averages of the weights, take no outer step.
             method = METHODS[self._sync.method] if name in optimized else local_sgd
-            drift /= len(notes)
+            drift = drifts.slot(name).div_(len(notes))
             method(
                 self._sync,
                 Meeting(name, real[name], self._centre[name], drift, len(notes), momenta),

@@ -14,7 +14,7 @@ from surefoot.training.errors import TrainingError
 from surefoot.training.evaluation import Evaluation
 from surefoot.training.local import LocalSession, local_setup
 from surefoot.training.loop import Steps
-from surefoot.training.outcomes import scalar
+from surefoot.training.outcomes import read_scalars
 from surefoot.training.seeding import reseed
 from surefoot.training.session import Session
 from surefoot.training.team import Call, caller
@@ -40,7 +40,7 @@ def init() -> "Run":
     """Seed torch, numpy and `random`, and return the run. Call it before building the model."""
     session = _hosted or LocalSession(local_setup())
     session.setup.configure_torch()
-    reseed(session.setup.seed, session.setup.device)
+    reseed(session.setup.seed)
     return Run(session)
 
 
@@ -147,6 +147,7 @@ class Run:
             most = _REHEARSAL_EVALUATION_STEPS if session.setup.rehearsal else None
             state, seed = session.state, session.setup.seed
             if numbered:
+                session.setup.insist_on_exact()
                 state.tracked = state.tracked.plus({})
             work = Evaluation(state, session.team, batching, seed, fn, carry, most)
             call = Call(f"run.evaluate over {batching.describe()}", line)
@@ -159,7 +160,7 @@ class Run:
 
     def log(self, **values: Any) -> None:
         """Record numbers as metrics: of the present step, or between loops of the next one."""
-        self._session.log({name: scalar(name, value) for name, value in values.items()})
+        self._session.log(read_scalars(values))
 
     @contextmanager
     def cache(self, name: str) -> Iterator[Path]:

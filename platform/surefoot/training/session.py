@@ -1,6 +1,5 @@
 """One run of a script. This class serves a lone process; a worker's session extends it."""
 
-import os
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,8 @@ import torch
 
 from surefoot.jobs.methods import Scaling, Sync
 from surefoot.jobs.spec import JobSpec
+from surefoot.training import devices
+from surefoot.training.assumptions import Assumptions
 from surefoot.training.data import Batch, Source
 from surefoot.training.journal import Journal
 from surefoot.training.pace import Pace
@@ -48,12 +49,13 @@ class Setup:
     def configure_torch(self) -> None:
         if self.threads is not None:
             torch.set_num_threads(self.threads)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            if self.exact:
-                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-                torch.use_deterministic_algorithms(True)
-                torch.backends.cudnn.benchmark = False
+        devices.select(self.device)
+        self.insist_on_exact()
+
+    def insist_on_exact(self) -> None:
+        """Again before each loop and evaluation, as many scripts turn on `cudnn.benchmark`."""
+        if self.exact:
+            devices.make_deterministic(self.device)
 
 
 class Session:
@@ -63,6 +65,7 @@ class Session:
         self.pulse = team.pulse
         self.state = State(setup.device)
         self.journal = Journal(self.state)
+        self.assumptions = Assumptions()
         self.replicas = (
             PeriodicReplicas(self.state, team, setup.sync, self.agree)
             if setup.sync.periodic
@@ -76,7 +79,7 @@ class Session:
 
     def reseed(self, *where: object) -> None:
         """Put every worker's generators in the same state, whatever each has drawn so far."""
-        reseed(derive(self.setup.seed, *where, self.state.position.step), self.setup.device)
+        reseed(derive(self.setup.seed, *where, self.state.position.step))
 
     def reducer(self) -> Reducer:
         """For the parameters that are trainable now. A few are kept, as a GAN alternates."""

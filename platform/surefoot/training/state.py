@@ -60,6 +60,7 @@ class State:
     journal: list[bytes] = field(default_factory=list)  # the result of each finished call
 
     def capture(self, *, copy: bool, spares: Spares | None = None) -> Snapshot:
+        """With `copy`, on the host. Without, it holds the live tensors, and costs nothing."""
         tracked, encoder = self.tracked, Encoder(copy, spares=spares or Spares())
         parts = {
             _OBJECT + name: encoder.encode(thing.state_dict(), f"{name}.state_dict()")
@@ -77,6 +78,10 @@ class State:
             },
             "groups": {
                 name: [[names.get(p) for p in group["params"]] for group in thing.param_groups]
+                for name, thing in tracked.optimizers.items()
+            },
+            "default_tensors": {
+                name: [_default_tensors(thing, group) for group in thing.param_groups]
                 for name, thing in tracked.optimizers.items()
             },
             "training": {name: module.training for name, module in tracked.modules.items()},
@@ -134,7 +139,10 @@ class State:
         _refill(self.values, values)
 
     def _restore_module(self, name: str, module: nn.Module, snapshot: Snapshot) -> None:
+        # Weights are copied in from where they lie, as a GPU may have no room for a second model.
         saved = OrderedDict(snapshot.part(_OBJECT + name))
+        if extra := {key for key in saved if key.endswith("_extra_state")}:
+            saved |= snapshot.entries(_OBJECT + name, extra, self.device)
         vars(saved)["_metadata"] = snapshot.part("versions").get(name)
         try:
             module.load_state_dict(saved)
@@ -153,11 +161,14 @@ class State:
             ours = [names.get(p) for p in groups[number]["params"]] if number < len(groups) else []
             _require_same(f"The parameters in group {number} of {name!r}", theirs, ours)
 
-        saved = snapshot.part(_OBJECT + name)
+        saved = snapshot.part(_OBJECT + name, self.device)
         optimizer.load_state_dict(saved)
+        listed = snapshot.part("default_tensors") if "default_tensors" in snapshot.parts else {}
+        defaults = dict(enumerate(listed.get(name, [])))
         # torch puts new dicts in place of the groups, which the script may hold ...
-        for old, new in zip(groups, optimizer.param_groups, strict=True):
+        for number, (old, new) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
             if old is not new:
+                _keep_tensors(optimizer, old, new, defaults.get(number, []))
                 old.clear()
                 old.update(new)
         optimizer.param_groups = groups
@@ -172,6 +183,25 @@ class State:
 
 def objects_in(snapshot: Snapshot) -> list[str]:
     return [part.removeprefix(_OBJECT) for part in snapshot.parts if part.startswith(_OBJECT)]
+
+
+def _default_tensors(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:
+    """The settings for which a group still has the very tensor that the optimiser was given."""
+    given = getattr(optimizer, "defaults", {})
+    return [key for key, it in group.items() if isinstance(it, Tensor) and it is given.get(key)]
+
+
+@torch.no_grad()
+def _keep_tensors(
+    optimizer: Optimizer, old: Mapping[str, Any], new: dict[str, Any], defaults: list[str]
+) -> None:
+    """A rate that is a tensor stays on its device, and stays the one that the script fills."""
+    for key, value in new.items():
+        if isinstance(value, Tensor) and isinstance(old.get(key), Tensor):
+            in_place = key in defaults and isinstance(optimizer.defaults.get(key), Tensor)
+            new[key] = (
+                optimizer.defaults[key].copy_(value) if in_place else value.to(old[key].device)
+            )
 
 
 def _refill(held: dict[Any, Any], values: Mapping[Any, Any]) -> None:
@@ -194,7 +224,7 @@ def _restore_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     if gradient is None:
         parameter.grad = None
     elif held is None or held.is_sparse or gradient.is_sparse:
-        parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+        parameter.grad = gradient.to(parameter.device, parameter.dtype)
     else:  # it may be a view that the script made
         held.copy_(gradient)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot.training.data import Batch
 from surefoot.training.errors import TrainingError
-from surefoot.training.outcomes import scalar
+from surefoot.training.outcomes import read_scalars
 from surefoot.training.pace import Pace
 from surefoot.training.session import Session
 from surefoot.training.team import Call, caller
@@ -73,6 +73,7 @@ class Step:
             loss_fn,
             carry,
             scaler,
+            assumptions=session.assumptions,
             noise_steps=read_noise * pace.noise_every * self._batch.batches,
         )
         loss, scalars, weight = work.commit(session.agree(call, work.work))
@@ -84,4 +85,4 @@ class Step:
 
     def log(self, **values: Any) -> None:
         """Record numbers as metrics of this step."""
-        self._session.log({name: scalar(name, value) for name, value in values.items()})
+        self._session.log(read_scalars(values))

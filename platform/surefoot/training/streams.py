@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from surefoot.training.data import Batch, Batching, Source
+from surefoot.training.data import Batch, Batching, Source, start_loader
 from surefoot.training.errors import TrainingError
 from surefoot.training.nested import checksum
 from surefoot.training.pulse import Pulse
@@ -79,10 +79,10 @@ class StreamSource(Source):
             skip = 0
             self._epoch = self._open(epoch, offset)
             # One process at most: with more, datasets split themselves and the order changes.
-            in_process = not self._batching.loader_workers
-            self._steps = iter(
-                self._epoch if in_process else self._batching.loader(self._epoch, 1, self._device)
-            )
+            if self._batching.loader_workers:
+                self._steps = start_loader(self._batching.loader(self._epoch, 1, self._device))
+            else:
+                self._steps = iter(self._epoch)
         found = next(islice(self._steps, skip, None), None)
         if found is None:
             raise TrainingError(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.training.balance import Balance
+from surefoot.training.devices import CPU
 from surefoot.training.pulse import Pulse
 from surefoot.training.transport import Pending, Transport
 
@@ -79,9 +80,10 @@ class Team:
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """As many numbers from each worker. Whoever returns knows that all have called."""
-        everyone = torch.empty(self.size, len(numbers), dtype=torch.int64)
+        mine = torch.tensor(numbers, device=CPU)
+        everyone = mine.new_empty(self.size, len(numbers))
         with self.pulse.doing("waiting"):
-            self.group.wait(self.group.all_gather(everyone.flatten(), torch.tensor(numbers)))
+            self.group.wait(self.group.all_gather(everyone.flatten(), mine))
         return everyone.tolist()
 
     def shares(self, micro_batches: int) -> list[range]:

@@ -17,19 +17,17 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.jobs.spec import JobSpec
 from surefoot.supervision import messages as m
 from surefoot.training.balance import Balance
+from surefoot.training.devices import CPU
 from surefoot.training.errors import Interrupted, TrainingError
 from surefoot.training.evaluation import stream_differs
 from surefoot.training.pulse import Pulse
 from surefoot.training.seeding import derive
 from surefoot.training.team import Call, Note, Team, Withdrawn
 from surefoot.training.transport import Pending
-from surefoot.workers.network import (
-    Network,
-    broadcast_bytes,
-    broadcast_state,
-    gather_bytes,
-    share_memory,
-)
+from surefoot.workers import notes as note_codec
+from surefoot.workers.flatten import flatten
+from surefoot.workers.network import Network, broadcast_bytes, gather_bytes, share_memory
+from surefoot.workers.state_transfer import StateTransfer
 
 _STATELESS = -1
 
@@ -61,6 +59,7 @@ class ElasticTeam(Team):
         self._balancing = spec.balance and not spec.sync.periodic
         self._script_seconds = 0.0
         self._last: list[bytes] = []
+        self._gpu_parts: torch.Tensor | None = None  # of the notes in hand, a row for each
         self._opening: tuple[Call, tuple[torch.Tensor, Pending] | None] | None = None
         self._switching = threading.Lock()
         self._link.handlers[m.Plan] = self._abort_if_outdated
@@ -102,7 +101,7 @@ class ElasticTeam(Team):
                     return self._count([note], [])
                 self.confirm()
                 note.facts["before"] = round(self.pulse.spent("script") - self._script_seconds, 6)
-                notes = self._finish(self._gather(_encode(note)), note)
+                notes = self._finish(self._exchange(note), note)
                 if "computed" in note.facts:
                     self.balance.observe([(n.facts["before"], *n.facts["computed"]) for n in notes])
                 return notes
@@ -126,7 +125,7 @@ class ElasticTeam(Team):
                     continue  # a peer had a round to catch up on, and is on its way here
                 if roll.missed is None and self.size > 1:
                     if _STATELESS in roll.rounds:
-                        received = self._transfer(roll.rounds, capture) or received
+                        received = self._transfer(roll.rounds, capture, received)
                     self._gather(b"")
                 self._count([], [])
                 self.park_agreed = False
@@ -150,11 +149,11 @@ class ElasticTeam(Team):
         loses a neighbour then learns so before anybody has touched its sum, and can keep that.
         """
         if self.size > 1:
-            later = self.together and self._device.type == "cpu"
+            later = self.together and self._device == CPU
             self._opening = call, None if later else self._announce(call)
 
     def _announce(self, call: Call) -> tuple[torch.Tensor, Pending]:
-        mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1])
+        mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1], device=CPU)
         everyone = mine.new_empty(self.size)
         return everyone, self.group.all_gather(everyone, mine)
 
@@ -178,9 +177,26 @@ class ElasticTeam(Team):
         with self.pulse.doing("waiting"):
             return gather_bytes(self.group, self.size, data)
 
+    def _exchange(self, note: Note) -> list[bytes]:
+        """Everyone's note. Whoever returns knows that all hold the notes' tensors on the GPU."""
+        data, on_gpu = note_codec.encode(note)
+        encoded, self._gpu_parts = self._gather(data), None
+        if width := max(map(note_codec.bytes_on_gpu, encoded)):
+            mine = flatten(on_gpu, self._device, width)
+            self._gpu_parts = mine.new_empty(self.size, width)
+            self.wait([self.group.all_gather(self._gpu_parts.flatten(), mine)])
+            self._gather(b"")
+        return encoded
+
     def _finish(self, encoded: list[bytes], own: Note | None = None) -> list[Note]:
+        parts, self._gpu_parts = self._gpu_parts, None
         notes = [
-            _decode(data, self._device, own if rank == self.rank else None)
+            note_codec.decode(
+                data,
+                parts[rank] if parts is not None and note_codec.bytes_on_gpu(data) else None,
+                self._device,
+                own if rank == self.rank else None,
+            )
             for rank, data in enumerate(encoded)
         ]
         return self._count(notes, encoded)
@@ -214,6 +230,8 @@ class ElasticTeam(Team):
         link, network = self._link, self._network
         with self.pulse.doing("waiting"):
             link.wait(lambda: self.outdated)
+            old = self.group if len(self._members) > 1 else None
+            self._abort()  # the link's handler may come too late to find it
             with self._switching:
                 plan: m.Plan = link.latest(m.Plan)
                 name = f"generation{plan.generation}"
@@ -223,6 +241,8 @@ class ElasticTeam(Team):
                     self.group = network.new_group(name, self.rank, self.size)
                 self._members, self._working, self._opening = plan.members, True, None
                 self.balance, self.together = Balance(self.size, self._balancing), False
+            if old is not None:  # the GPU may have no room for two sets of buckets
+                old.wait_for_gpu_memory(network.timeout / 2)
             link.send(m.Arrived(self.generation))
             rows = [(self.rounds, parked)]
             if self.size > 1:
@@ -248,25 +268,24 @@ class ElasticTeam(Team):
         notes = broadcast_bytes(self.group, source, mine)
         return unpack(notes) if self.rounds < ahead else None
 
-    def _transfer(self, rounds: list[int], capture: Callable[[], Snapshot]) -> Snapshot | None:
-        source, keep = rounds.index(max(rounds)), self.rounds == _STATELESS
-        snapshot = capture() if self.rank == source else None
+    def _transfer(
+        self, rounds: list[int], capture: Callable[[], Snapshot], received: Snapshot | None
+    ) -> Snapshot | None:
+        """A newcomer that has `received` the state in an earlier try may now be its source."""
+        chain = [rounds.index(max(rounds)), *(r for r, n in enumerate(rounds) if n == _STATELESS)]
+        if self.rank not in chain:
+            return received
+        place = chain.index(self.rank)
+        source, _, target = [None, *chain, None][place : place + 3]
+        transfer = StateTransfer(self.group, source, target, self._device, self.pulse.tick)
+        own = None if source is not None else received or capture()
         with self.pulse.doing("communication"):
-            snapshot = broadcast_state(self.group, source, snapshot, keep, self.pulse.tick)
+            if own is None:
+                received = transfer.receive()
+            else:
+                transfer.send(own)
         self.rounds = max(rounds)
-        return snapshot
-
-
-def _encode(note: Note) -> bytes:
-    payload = b"" if note.payload is None else pack(note.payload, "the carried state")
-    return json.dumps(note.facts).encode() + b"\n" + payload
-
-
-def _decode(data: bytes, device: torch.device, original: Note | None) -> Note:
-    facts, _, payload = data.partition(b"\n")
-    if original is not None:
-        return Note(json.loads(facts), original.payload)
-    return Note(json.loads(facts), unpack(payload, device) if payload else None)
+        return received
 
 
 def _disagreement(members: tuple[str, ...], calls: list[Call]) -> str:

@@ -10,8 +10,9 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from surefoot import gpus
 from surefoot.checkpoints import catalog
 from surefoot.jobs.reports import Launch
 from surefoot.storage import NotShared, Storage
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from surefoot.training.transport import Transport
 
 _BEAT_EVERY = 0.5
-FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable")
+FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable", "over nvlink")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class Host:
     address: str
     gpu: str | None
     new_group: Callable[[str, int, int], "Transport"]
-    nccl: bool = True  # False where workers share a GPU, which NCCL refuses
     rehearsal: bool = False
 
 
@@ -55,6 +55,10 @@ class Worker:
         self.joining = True  # until then, an error here says nothing about the job
         self.before_exit: list[Callable[[], object]] = []
 
+    @property
+    def needs_real_gpu(self) -> bool:
+        return self.host.gpu is not None and not gpus.logical()
+
     def run(self) -> NoReturn:
         link, spec = self.link, self.launch.spec
         threads = str(spec.resources.threads)
@@ -65,7 +69,7 @@ class Worker:
         self._leave_on_sigterm()
         link.beat = self.vitals.beat
         link.handlers[m.Leave] = lambda _: self._exit()
-        link.send(m.Hello(os.getpid(), self.host.gpu))
+        link.send(m.Hello(os.getpid(), self.host.gpu, self.host.gpu is not None and gpus.logical()))
         link.start()
         try:
             self._fetch_code()
@@ -118,9 +122,11 @@ class Worker:
         faulty = (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)) or (
             "CUDA" in summary and any(sign in summary for sign in FAULTY_MACHINE)
         )
-        blame: Literal["script", "node", "storage"] = "node" if faulty else "script"
+        blame: m.Blame = "node" if faulty else "script"
         if isinstance(error, NotShared):
             blame, summary = "storage", str(error)
+        elif isinstance(error, gpus.UnusableGpu):
+            blame, summary, traceback = "gpu", str(error), ""
         print(traceback, end="")
         self.capture.flush()
         self.link.flush()  # with a beat, which says how many steps were finished

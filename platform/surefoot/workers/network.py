@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from surefoot.checkpoints.codec import as_bytes, as_tensor
-from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.supervision import messages as m
 from surefoot.training import sharing
+from surefoot.training.devices import CPU
 from surefoot.training.errors import Interrupted
 from surefoot.training.mailbox import Mailbox
 from surefoot.training.transport import Transport
@@ -22,8 +21,6 @@ from surefoot.workers.link import Link
 
 _SLOT = 1024  # bytes: a note that fits takes one transfer, a longer one two
 _MOST_SHARING = 64  # members: each costs every other a few file descriptors
-_PACKED_BELOW = 64 << 10  # bytes: smaller tensors are not worth a transfer each
-_CHUNK = 16 << 20  # bytes: each one that arrives shows the supervisor progress
 
 
 @dataclass(frozen=True)
@@ -31,14 +28,16 @@ class Network:
     link: Link
     new_group: Callable[[str, int, int], Transport]  # by name, rank and size; must not block
     host: str  # this node's address
-    nccl_device: torch.device | None
+    gpu: torch.device | None
     timeout: float  # the job's `heartbeat_timeout`
+    all_to_all: bool  # whether the job's steps use that
 
     def connect(self, group: Transport, name: str, members: tuple[str, ...], nccl: bool) -> None:
         peers = tuple(member for member in members if member != self.link.worker)
         exchange = partial(self.link.exchange, name, peers)
         # Longer than the supervisor waits, so that it is the one to decide.
-        group.connect(exchange, self.host, self.nccl_device if nccl else None, 8 * self.timeout)
+        timeout = 8 * self.timeout
+        group.connect(exchange, self.host, self.gpu if nccl else None, timeout, self.all_to_all)
 
     def probe(self, order: m.Probe) -> None:
         """Tell the supervisor which members this worker can exchange data with."""
@@ -47,7 +46,7 @@ class Network:
         def try_pair(peer: str, group: Transport, name: str) -> None:
             with suppress(Interrupted):
                 self.connect(group, name, (peer,), nccl=False)
-                group.wait(group.all_reduce(torch.ones(1)))
+                group.wait(group.all_reduce(torch.ones(1, device=CPU)))
                 reached.add(peer)
 
         for peer in order.members:
@@ -74,7 +73,7 @@ def gather_bytes(group: Transport, size: int, data: bytes) -> list[bytes]:
     """Everyone's bytes. Whoever returns knows that all have called."""
 
     def gather(mine: bytes, width: int) -> list[bytes]:
-        everyone = torch.empty(size * width, dtype=torch.uint8)
+        everyone = torch.empty(size * width, dtype=torch.uint8, device=CPU)
         group.wait(group.all_gather(everyone, as_tensor(mine.ljust(width, b"\0"))))
         return [as_bytes(row) for row in everyone.view(size, width)]
 
@@ -102,46 +101,12 @@ def share_memory(group: Transport, rank: int, size: int) -> bool:
     return True
 
 
-def broadcast_state(
-    group: Transport, source: int, snapshot: Snapshot | None, keep: bool, tick: Callable[[], None]
-) -> Snapshot | None:
-    """From the source's own tensors straight into new ones, on members that `keep` it."""
-    header = None
-    if snapshot is not None:
-        kinds = [(str(t.dtype).removeprefix("torch."), t.shape) for t in snapshot.tensors]
-        header = json.dumps([snapshot.parts, kinds]).encode()
-    parts, kinds = json.loads(broadcast_bytes(group, source, header))
-    device = "cpu" if keep else "meta"
-    tensors = (
-        [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for dtype, shape in kinds]
-        if snapshot is None
-        else snapshot.tensors
-    )
-    flats = [t.reshape(-1).view(torch.uint8) for t in tensors if t.numel()]
-    small = [flat for flat in flats if len(flat) < _PACKED_BELOW]
-    packed = torch.cat(small) if small else torch.empty(0, dtype=torch.uint8)
-    for flat in (packed, *(flat for flat in flats if len(flat) >= _PACKED_BELOW)):
-        for chunk in flat.split(_CHUNK) if len(flat) else ():
-            group.wait(group.send_to_all(_in_memory(chunk), source))
-            tick()
-    if not keep:
-        return None
-    for flat, values in zip(small, packed.split([len(flat) for flat in small]), strict=True):
-        flat.copy_(values)
-    return Snapshot(parts, tensors)
-
-
-def _in_memory(chunk: Tensor) -> Tensor:
-    """A member that has the state already still takes part in passing it on."""
-    return torch.empty_like(chunk, device="cpu") if chunk.is_meta else chunk
-
-
 def broadcast_bytes(group: Transport, source: int, data: bytes | None) -> bytes:
     """The source passes its bytes, and the others None."""
-    length = torch.tensor([len(data or b"")])
+    length = torch.tensor([len(data or b"")], device=CPU)
     group.wait(group.send_to_all(length, source))
     if not length:
         return b""
-    body = torch.empty(int(length), dtype=torch.uint8) if data is None else as_tensor(data)
+    body = as_tensor(bytes(int(length)) if data is None else data)
     group.wait(group.send_to_all(body, source))
     return as_bytes(body) if data is None else data

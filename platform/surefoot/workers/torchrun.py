@@ -5,22 +5,25 @@ import json
 import os
 import queue
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
 from typing import NoReturn
 
-import psutil
-
+from surefoot.gpus import UnusableGpu
+from surefoot.interfaces import socket_settings
 from surefoot.jobs.spec import CheckpointPolicy
 from surefoot.supervision import messages as m
-from surefoot.workers.child import Child
+from surefoot.workers.child import Child, last_traceback
 from surefoot.workers.lasting import LastingFolder
 from surefoot.workers.main import FAULTY_MACHINE, Worker
 
 _POLL = 0.05
 _LISTING_PATIENCE = 10.0  # seconds for the supervisor to store a listing, before pruning is put off
 _MISSES_TO_WARN = 3
+_TRY_GPU = "from surefoot.training.devices import open_gpu; open_gpu()"
 
 
 def serve(worker: Worker) -> NoReturn:
@@ -28,6 +31,8 @@ def serve(worker: Worker) -> NoReturn:
     for kind in (m.Muster, m.Spawn, m.Halt, m.Collect):
         worker.link.handlers[kind] = orders.put
     worker.pulse.activity = "parked"  # this thread's stack says nothing about the script
+    if worker.needs_real_gpu:
+        _require_gpu()
     worker.link.send(m.Ready())
     while True:
         if rank.child is None or not orders.empty():
@@ -82,10 +87,7 @@ class _Rank:
 
     def _spawn(self, order: m.Spawn) -> None:
         worker, spec = self._worker, self._spec
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-        # Gloo would go by the host's name, which often resolves to loopback.
-        if interface := _interface(worker.host.address):
-            defaults["GLOO_SOCKET_IFNAME"] = interface
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | socket_settings(worker.host.address)
         fixed = {
             "ROLE_NAME": "default",
             "TORCHELASTIC_USE_AGENT_STORE": "False",  # so rank 0 serves the store at MASTER_PORT
@@ -140,6 +142,9 @@ class _Rank:
         return None
 
 
-def _interface(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(a.address == address for a in own)), None)
+def _require_gpu() -> None:
+    """Most scripts fall back to the CPU by themselves, and say nothing."""
+    tried = subprocess.run([sys.executable, "-P", "-c", _TRY_GPU], capture_output=True, text=True)
+    if tried.returncode:
+        error = last_traceback(tried.stderr)[0].removeprefix("surefoot.gpus.UnusableGpu: ")
+        raise UnusableGpu(error or f"torch ended with {tried.returncode} as it opened the GPU.")

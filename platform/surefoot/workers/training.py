@@ -12,6 +12,7 @@ import torch
 from surefoot.jobs.reports import MetricPoint
 from surefoot.storage import Storage
 from surefoot.supervision import messages as m
+from surefoot.training import devices
 from surefoot.training.run import hosting
 from surefoot.training.script import run_script
 from surefoot.training.session import Setup
@@ -26,19 +27,17 @@ if TYPE_CHECKING:
 
 def train(worker: "Worker") -> None:
     launch, link, host, spec = worker.launch, worker.link, worker.host, worker.launch.spec
-    # Ray shows a worker only its own devices. A logical GPU has none behind it.
-    cuda = host.gpu is not None and torch.cuda.is_available()
+    gpu = devices.open_gpu() if worker.needs_real_gpu else None
     setup = Setup(
         job_id=launch.job_id,
-        device=torch.device("cuda", 0) if cuda else torch.device("cpu"),
+        device=gpu or devices.CPU,
         output_dir=worker.folder / "output",
         cache_dir=Path(launch.cache_dir).expanduser(),
         rehearsal=host.rehearsal,
         **Setup.settings_in(spec),
     )
     setup.configure_torch()
-    nccl_device = setup.device if cuda and host.nccl else None
-    network = Network(link, host.new_group, host.address, nccl_device, spec.heartbeat_timeout)
+    network = Network(link, host.new_group, host.address, gpu, spec.heartbeat_timeout, spec.exact)
     link.handlers[m.Probe] = lambda order: threading.Thread(
         target=network.probe, args=[order], daemon=True
     ).start()
@@ -80,7 +79,4 @@ def _usage(team: ElasticTeam, device: torch.device) -> dict[str, float]:
     if team.pulse.micro_batches:
         usage["speed"] = team.balance.speed(team.rank)
         usage["micro_batches"] = len(team.share(team.pulse.micro_batches))
-    if device.type == "cuda":
-        usage["gpu_memory_bytes"] = torch.cuda.memory_reserved(device)
-        usage["gpu_percent"] = torch.cuda.utilization(device)
-    return usage
+    return usage | devices.usage(device)
