@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests of one file share their clusters and servers.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PARALLEL := --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest $(PARALLEL)
+LIBRARY := tests/training tests/workers
 
-.PHONY: install demo test test-all lint bench
+.PHONY: install demo test test-all test-fake test-nccl test-oldest test-gpu lint bench
 
 install: .venv/.installed
 
@@ -20,6 +22,51 @@ test: install
 
 test-all: install
 	$(PYTEST) $(ARGS)
+
+test-fake: install
+	$(PYTEST) --device fake -m 'not slow' $(LIBRARY) tests/gpu $(ARGS)
+
+# torch's CUDA build, 4.5 GB, beside whichever .venv has. With ===, no CPU build will do.
+CUDA := .tools/cuda
+STUB := .tools/stub/libcuda.so.1
+ON_STUB := LD_PRELOAD=$(CURDIR)/$(STUB)
+
+$(CUDA)/.installed: constraints.txt | install
+	rm -rf $(CUDA)
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --target $(CUDA) \
+		$$(sed -n 's/^torch==/torch===/p' constraints.txt)
+	touch $@
+
+$(STUB): tests/nccl/stub.cpp $(CUDA)/.installed
+	mkdir -p $(@D)
+	$(CXX) -std=c++17 -shared -fPIC -Wl,-soname,$(@F) -o $@ $< \
+		-I$(CUDA)/nvidia/cu13/include -I$(CUDA)/triton/backends/nvidia/include
+
+test-nccl: $(STUB)
+	$(ON_STUB) PYTHONPATH=$(CURDIR)/$(CUDA) $(BIN)/pytest tests/nccl $(ARGS)
+
+# The oldest torch that pyproject.toml allows, on another Python than .venv's.
+OLDEST := .tools/oldest
+OLDEST_PYTHON ?= python3.12
+
+$(OLDEST)/.installed: pyproject.toml constraints.txt
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	grep -v '^torch==' constraints.txt >$(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable . \
+		pytest pytest-timeout pytest-xdist $$(sed -n 's/.*"torch>=\(.*\)",/torch===\1.0/p' $<)
+	touch $@
+
+test-oldest: $(OLDEST)/.installed $(STUB)
+	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow' $(LIBRARY) tests/checkpoints $(ARGS)
+	$(ON_STUB) $(OLDEST)/bin/pytest tests/nccl $(ARGS)
+
+# Installs nothing, so that it needs no network. The two limits add up to eight minutes.
+GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
+ON_GPU := PYTHONPATH=$(CURDIR)/platform:$(CURDIR)/actors:$(CURDIR)/api$${PYTHONPATH:+:$$PYTHONPATH}
+
+test-gpu:
+	$(ON_GPU) timeout 300 $(GPU_PYTHON) -m pytest --numprocesses 4 --device cuda tests/gpu $(ARGS)
+	$(ON_GPU) timeout 180 $(GPU_PYTHON) -m benchmarks.gpu
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -26,15 +26,7 @@ from surefoot_actors.soak.nodes import (  # noqa: F401  (tests import these from
     session_members,
     signal_session,
 )
-
-
-def until(condition, timeout=90, describe=lambda: ""):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not so after {timeout} s: {describe()}"
-        time.sleep(0.1)
-    return value
+from tests.support.waiting import until
 
 
 class Server:

@@ -8,6 +8,7 @@ import tempfile
 from functools import cache, partial
 from pathlib import Path
 
+from surefoot import gpus
 from surefoot.rehearsal.stage import LocalAttempt
 
 chosen = "cpu"
@@ -48,3 +49,18 @@ def _take_a_gpu(names):
             os.environ["CUDA_VISIBLE_DEVICES"] = name
             del os.environ["NCCL_HOSTID"]
             return
+
+
+def ray_node_env():
+    """For a node of two GPUs, which may be one and the same."""
+    if chosen == "cpu":
+        return {gpus.LOGICAL: "1"}
+    names = ",".join((cuda_devices() * 2)[:2] if chosen == "cuda" else "00")
+    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        "CUDA_VISIBLE_DEVICES": names,
+        "TEST_GPUS": names,
+        "TEST_DEVICE": chosen,
+        "RAY_preload_python_modules": "tests.support.in_ray_worker",
+        "PYTHONPATH": os.pathsep.join(path),
+    }
