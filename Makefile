@@ -5,7 +5,8 @@ PARALLEL := --numprocesses 2 --dist loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 LIBRARY := tests/training tests/workers
 
-.PHONY: install demo test test-all test-fake test-nccl test-oldest test-gpu lint bench
+.PHONY: install demo test test-all test-fake test-nccl test-oldest lint bench
+.PHONY: test-gpu gpu-tests gpu-memory gpu-benchmark
 
 install: .venv/.installed
 
@@ -18,7 +19,7 @@ demo: install
 	$(BIN)/surefoot demo
 
 test: install
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' --ignore tests/gpu $(ARGS)
 
 test-all: install
 	$(PYTEST) $(ARGS)
@@ -60,13 +61,23 @@ test-oldest: $(OLDEST)/.installed $(STUB)
 	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow' $(LIBRARY) tests/checkpoints $(ARGS)
 	$(ON_STUB) $(OLDEST)/bin/pytest tests/nccl $(ARGS)
 
-# Installs nothing, so that it needs no network. The two limits add up to eight minutes.
+# Installs nothing, so that it needs no network. DEVICE=cpu runs the same at a small size.
+DEVICE ?= cuda
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
-ON_GPU := PYTHONPATH=$(CURDIR)/platform:$(CURDIR)/actors:$(CURDIR)/api$${PYTHONPATH:+:$$PYTHONPATH}
+FROM_SOURCE := PYTHONPATH=$(CURDIR)/platform:$(CURDIR)/actors$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON)
+GPU_PYTEST := $(FROM_SOURCE) -m pytest --device $(DEVICE) -m 'not slow' --durations 5
 
 test-gpu:
-	$(ON_GPU) timeout 300 $(GPU_PYTHON) -m pytest --numprocesses 4 --device cuda tests/gpu $(ARGS)
-	$(ON_GPU) timeout 180 $(GPU_PYTHON) -m benchmarks.gpu
+	timeout 480 $(MAKE) --no-print-directory --keep-going --jobs 1 gpu-tests gpu-memory gpu-benchmark
+
+gpu-tests:
+	$(GPU_PYTEST) --numprocesses auto --maxprocesses 6 tests/gpu --ignore tests/gpu/test_memory.py
+
+gpu-memory:
+	$(GPU_PYTEST) tests/gpu/test_memory.py
+
+gpu-benchmark:
+	$(FROM_SOURCE) -m benchmarks.gpu $(if $(filter cpu,$(DEVICE)),--cpu)
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)

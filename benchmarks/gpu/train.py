@@ -32,7 +32,9 @@ class Work:
         self.device, self.cuda = device, device.type == "cuda"
         task = MODELS[name](small=not self.cuda)
         self.model, self.micro_batch_size = task.model.to(device), task.micro_batch_size
-        self.batch = [t.to(device) for t in task.sample(workers * MICRO_BATCHES * self.micro_batch_size)]
+        self.batch = [
+            t.to(device) for t in task.sample(workers * MICRO_BATCHES * self.micro_batch_size)
+        ]
         self.opt = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
         self.steps = WARM_UP + (15 if self.cuda else 3)
         self._ends: list[float] = []

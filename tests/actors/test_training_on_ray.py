@@ -57,7 +57,8 @@ from surefoot.checkpoints import catalog
 from surefoot.training.errors import Interrupted
 from surefoot.training.team import Team
 from surefoot.training.transport import Transport
-from surefoot.workers import elastic, network
+from surefoot.workers import elastic
+from surefoot.workers.state_transfer import StateTransfer
 
 def at(index):
     return "step" in globals() and step.index == index
@@ -79,8 +80,8 @@ def finished_on_some(group, size, data):
     if at(5) and b"rows" in data and not run.is_leader and once("unaware"):
         raise Interrupted("the last transfer failed here only")
 
-def during_join(group, source, data):
-    if data is None and os.path.exists(os.environ["MARKS"] + "/second backward"):
+def during_join(transfer, *_):
+    if transfer.source is not None and os.path.exists(os.environ["MARKS"] + "/second backward"):
         die_once("join")
 
 def during_checkpoint(job, path, data):
@@ -91,7 +92,7 @@ after(Transport, "all_reduce", mid_reduction)
 after(Transport, "all_to_all", mid_reduction)
 after(Team, "gather", mid_reduction)  # in shared memory: the others have begun to add up
 after(elastic, "gather_bytes", finished_on_some)
-after(network, "broadcast_bytes", during_join)
+after(StateTransfer, "_pass", during_join)
 after(catalog, "write_file", during_checkpoint)
 """
 EVERY_POINT = mlp.script(
@@ -139,6 +140,8 @@ def test_each_worker_is_pinned_to_its_own_gpu_and_gives_it_back(ray, tmp_path):
         "group = run._session.team.group\n"
         "total = torch.ones(2)\n"
         "collective.allreduce(total, group.group_name)\n"
+        "(collective.recv if group.rank else collective.send)"
+        "(total.add_(group.rank), 1 - group.rank, group.group_name)\n"
         "print('sees', os.environ['CUDA_VISIBLE_DEVICES'], group.backend(), total.tolist())"
     )
     with Job(tmp_path, script, 2, [1], resources={"gpu": 1, "cpu": 1}, begin=ray.begin) as job:

@@ -45,6 +45,23 @@ def test_a_job_resumes_with_no_gap_in_its_metrics_however_the_server_ends(tmp_pa
         assert len(resumed) == 3 and f"step {stopped['step']}." in resumed[-1]
 
 
+def test_gpus_that_the_machine_lacks_are_logical_and_the_job_says_so(tmp_path):
+    with Server(tmp_path / "home", "--cpus", 2, "--gpus", 2) as server:
+        job = PacedJob(server, tmp_path, workers=2, resources={"cpu": 1})
+        assert "GPUs are logical" in job.trains(workers=2)["reason"]
+        job.finish()
+        assert ["GPUs are logical" in event["message"] for event in job.events("warning")] == [True]
+
+
+def test_a_job_whose_only_node_has_an_unusable_gpu_fails_without_a_step(tmp_path):
+    real = {"SUREFOOT_LOGICAL_GPUS": "0"}  # as if the machine had a card
+    with Server(tmp_path / "home", "--cpus", 1, "--gpus", 1, env=real) as server:
+        job = PacedJob(server, tmp_path, resources={"cpu": 1})
+        failed = server.until(job.id, lambda found: found["state"] == "failed", timeout=300)
+        assert "torch cannot use the GPU of" in failed["reason"] and "driver" in failed["reason"]
+        assert not job.steps_printed()
+
+
 def test_of_two_servers_with_a_ray_each_only_one_runs_a_job(postgres_url, tmp_path):
     flags = (*SMALL, "--database", postgres_url, "--storage", tmp_path / "storage")
     env = {"SUREFOOT_SECRET_KEY": "k" * 32, "SUREFOOT_LEASE_TIME": "5"}

@@ -1,4 +1,4 @@
-"""The same result on any pool. `make test-gpu` runs this folder on real GPUs, and CI on the others."""
+"""The same result on any pool. This folder runs on real GPUs, the fake one and the CPU."""
 
 import pytest
 

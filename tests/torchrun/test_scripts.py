@@ -58,6 +58,7 @@ def test_a_script_gets_every_variable_that_torchrun_sets(tmp_path):
         same = {name for name in names if name.endswith(("RANK", "SIZE", "NAME", "THREADS"))}
         assert {name: own[name] for name in same} == {name: real[name] for name in same}
     assert len({(own["MASTER_ADDR"], own["MASTER_PORT"]) for own in ours}) == 1
+    assert (ours[0]["GLOO_SOCKET_IFNAME"], ours[0]["NCCL_SOCKET_IFNAME"]) == ("lo", "=lo")
 
 
 def test_arguments_params_secrets_logs_and_files(tmp_path):

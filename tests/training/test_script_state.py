@@ -206,3 +206,23 @@ def test_a_worker_that_leaves_never_runs_the_code_after_the_loop(tmp_path):
         job.succeed()
     assert [line for line in job.lines() if "reached" in line] == ["reached 4"]
     assert torch.isfinite(job.load()["0.weight"]).all()
+
+
+def test_several_workers_resume_from_the_end_of_a_loop(tmp_path):
+    train = """
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    run.track(model=model, opt=opt)
+    for phase in range(2):
+        for step in run.steps(data, batch_size=8, micro_batch_size=2, epochs=1):
+            opt.zero_grad(); step.backward(loss_fn); opt.step()
+        model[0].bias.data /= 2
+    """
+    text = script(REGRESSION, train)
+    with Job(tmp_path, text, 2, [7, 8], exact=True, patience=30) as job:
+        job.run_to(7)
+        job.kill(*job.until(lambda _: job.events("checkpoint")).workers)
+        job.until(lambda _: job.events("resumed"))
+        job.run_to(8)
+        job.resize(3)  # this one replays the first loop
+        assert job.succeed().digest == run(tmp_path, text, exact=True).report.digest
+    assert [event.step for event in job.events("resumed")] == [5]

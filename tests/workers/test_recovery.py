@@ -59,6 +59,48 @@ def test_a_survivor_does_not_compute_its_micro_batches_again(
     assert not exact or job.report.digest == alone.report.digest
 
 
+def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tmp_path):
+    """Its peers have finished that step, and one of them dies, so that the ranks change."""
+    missing = """
+    from surefoot.training.errors import Interrupted
+    from surefoot.workers import elastic
+    gather = elastic.gather_bytes
+
+    def gather_and_miss(group, size, data):
+        found = gather(group, size, data)
+        if not data and "step" in globals() and step.index == 0 and run._session.team.rank == 1:
+            if once("missed"):
+                raise Interrupted("the last transfer failed here only")
+        return found
+
+    elastic.gather_bytes = gather_and_miss
+    """
+    dying = MIXED + "    if run.is_leader and run._session.team.size == 3: die_once()\n"
+    spec = {"device": "fake", "exact": True}
+    job = run(tmp_path, cases.script(missing, dying), 3, **spec)
+    assert {mark.name for mark in job.marks.iterdir()} == {"missed", "died"}
+    assert sum(line.startswith("computed 0") for line in job.lines()) <= 6
+    assert job.report.digest == run(tmp_path, cases.script(MIXED), **spec).report.digest
+
+
+def test_the_old_group_is_aborted_however_late_the_links_handler_runs(tmp_path):
+    train = """
+    from surefoot.supervision.messages import Plan
+    team, groups = run._session.team, set()
+    del run._session._link.handlers[Plan]
+    run.track(model=model)
+    for step in run.steps(data, batch_size=8, micro_batch_size=2, epochs=1):
+        step.backward(loss_fn)
+        groups.add(team.group)
+    result = lambda: sorted(group._aborted for group in groups)
+    """
+    with Job(tmp_path, cases.script(cases.REGRESSION, train), 2, [2]) as job:
+        job.run_to(2)
+        job.resize(3)
+        job.succeed()
+    assert job.load() == [False, True]
+
+
 def test_a_dead_leaders_metrics_arrive_however_many_it_had_not_sent(tmp_path):
     train = """
     run.track(model=model)

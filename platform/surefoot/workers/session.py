@@ -74,7 +74,9 @@ class WorkerSession(Session):
             self.chores.take_over()
         else:
             self._hold(origin.snapshot)
-            self._link.send(*(m.Entry(*entry) for entry in self._link.entries.items()))
+            # The others must stop at the state's own call to load it, even if that has ended.
+            earlier = range(self._pending_call)
+            self._link.send(*(m.Entry(call, self._link.entries[call]) for call in earlier))
             self.chores.fetch()
 
     def _hold(self, snapshot: Snapshot) -> None:
@@ -140,6 +142,7 @@ class WorkerSession(Session):
             self._link.send(m.Admitted())
         self._boundary_rounds = self.team.rounds
         if len(state.journal) > number:  # the state is that of a loop's end
+            self._link.send(m.Entry(number, state.journal[number]))
             self.chores.fetch()
         self._lead_if_first()
 

@@ -5,6 +5,7 @@ Each operation runs the CPU's kernel on that memory, after refusing what CUDA wo
 """
 
 import sys
+import threading
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ _SPARSE_VIEWS = {
     *("is_coalesced", "_coalesced_", "_sparse_coo_tensor_with_dims"),
     "_sparse_coo_tensor_with_dims_and_tensors",
 }
-_storages = weakref.WeakSet()
+_storages, _counting = weakref.WeakSet(), threading.RLock()
 _libraries = []  # a registration lasts as long as its library
 
 
@@ -58,13 +59,15 @@ def storage_over(memory):
         memory.data_ptr(), device(), memory.nbytes()
     )
     storage.memory = memory  # torch keeps this object for as long as any tensor uses it
-    _storages.add(storage)
+    with _counting:
+        _storages.add(storage)
     return storage
 
 
 def allocated():
     """Bytes."""
-    return sum({it.memory.data_ptr(): it.memory.nbytes() for it in list(_storages)}.values())
+    with _counting:
+        return sum({it.memory.data_ptr(): it.memory.nbytes() for it in _storages}.values())
 
 
 def _point(tensor, storage, like):
