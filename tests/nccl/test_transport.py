@@ -9,7 +9,7 @@ import torch
 
 from surefoot.training import nccl
 from surefoot.training.errors import Interrupted
-from surefoot.training.transport import Transport
+from surefoot.training.transport import Pending, Transport
 from tests.support.waiting import until
 
 SYSTEM_ERROR, REMOTE_ERROR, IN_PROGRESS = 2, 6, 7
@@ -160,10 +160,11 @@ def test_an_abort_between_starting_and_waiting_is_noticed(ranks, stub, call):
     first, _ = ranks.connect(2)
     stub.hold_transfers, stub.enqueues = 1, 0
     pending = call(first, mebibytes(1))
+    watched = pending.ending()
     until(lambda: stub.enqueues)
     first.abort()
     first.wait_for_gpu_memory(20)  # so NCCL has ended the kernel, and torch calls that complete
-    for transfer in (pending, call(first, mebibytes(1))):
+    for transfer in (pending, Pending(ending=lambda: watched), call(first, mebibytes(1))):
         with pytest.raises(Interrupted, match="aborted"):
             first.wait(transfer)
 
