@@ -212,9 +212,6 @@ class ElasticTeam(Team):
         self._working, self._opening = False, None
         if not self.outdated:
             self._link.send(m.Broken(self.generation, str(cause)))
-        self._abort()
-
-    def _abort(self) -> None:
         if len(self._members) > 1:
             with self.pulse.doing("communication"):
                 self.group.abort()
@@ -231,7 +228,7 @@ class ElasticTeam(Team):
         with self.pulse.doing("waiting"):
             link.wait(lambda: self.outdated)
             old = self.group if len(self._members) > 1 else None
-            self._abort()  # the link's handler may come too late to find it
+            self._abort_if_outdated(link.latest(m.Plan))  # the link's own call may come too late
             with self._switching:
                 plan: m.Plan = link.latest(m.Plan)
                 name = f"generation{plan.generation}"
