@@ -59,6 +59,7 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt
 
 test-oldest: $(OLDEST)/.installed $(STUB)
 	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow' $(LIBRARY) tests/checkpoints $(ARGS)
+	$(OLDEST)/bin/pytest tests/actors -k grow $(ARGS)
 	$(ON_STUB) $(OLDEST)/bin/pytest tests/nccl $(ARGS)
 
 # Installs nothing, so that it needs no network. DEVICE=cpu runs the same at a small size.

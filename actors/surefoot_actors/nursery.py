@@ -60,9 +60,11 @@ def _open_nursery(name: str, raylet: int, threads: str) -> None:
 
 
 def serve(listener: socket.socket, raylet: int) -> None:
+    from surefoot import linux
+
     for module in _PRELOAD:
         importlib.import_module(module)
-    raylet_ended = os.pidfd_open(raylet)
+    raylet_ended = linux.pidfd_open(raylet)
     forks: dict[int, tuple[int, socket.socket]] = {}  # by a descriptor of the process
     while True:
         lines = [line for _, line in forks.values()]
@@ -87,7 +89,7 @@ def serve(listener: socket.socket, raylet: int) -> None:
                     for inherited in (listener, line, *(line for _, line in forks.values())):
                         inherited.close()
                     _become_worker(streams, **json.loads(request))
-                forks[os.pidfd_open(pid)] = pid, line
+                forks[linux.pidfd_open(pid)] = pid, line
                 with suppress(OSError):
                     line.send(b"!")
             for stream in streams:

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from surefoot import linux
 from surefoot.training import tree
 from surefoot.training.errors import Interrupted
 
@@ -30,7 +31,7 @@ class Region:
 
     def __init__(self, size: int) -> None:
         token = secrets.randbits(62)
-        self._file = os.fdopen(os.memfd_create(f"surefoot-{token}"), "r+b")
+        self._file = os.fdopen(linux.memfd_create(f"surefoot-{token}"), "r+b")
         self._file.truncate(size)
         self.memory = mmap.mmap(self._file.fileno(), size)
         self.address: Address = (os.getpid(), self._file.fileno(), token)
