@@ -1,17 +1,22 @@
 """The Ray runtime environment of a job's workers."""
 
 import asyncio
+import json
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from surefoot.checkpoints import catalog
 from surefoot.jobs.reports import Launch
+from surefoot.storage import NotShared, Storage
 from surefoot.workers import packages, process
-from surefoot.workers.capture import masker
+from surefoot.workers.code import Code
+from surefoot.workers.requirements import NotInstalled
 from surefoot_actors import nursery
 
 # Read as torch and its libraries load, which for a forked worker was before it had a job.
@@ -44,37 +49,62 @@ def worker_environment(launch: Launch, python: Path | None = None) -> dict[str, 
 
 
 class Environments:
-    """Installs a job's packages once on each node, however many workers start there."""
+    """Installs a job's packages once on each node, however many workers start there.
 
-    def __init__(self, launch: Launch) -> None:
+    The first node to finish settles their versions, for this attempt and all later ones.
+    """
+
+    def __init__(self, launch: Launch, settled: Callable[[packages.Versions], None]) -> None:
         self._launch = launch
-        self._installs: dict[str, asyncio.Future[Path | packages.NotInstalled]] = {}
+        self._tell: Callable[[packages.Versions], None] | None = settled
+        self._first = asyncio.Lock()
+        self._installs: dict[str, asyncio.Future[packages.Installed]] = {}
 
     async def on(self, node: str) -> dict[str, Any]:
         """Raises `NotInstalled`, or a Ray error. The next call then tries again."""
         if not self._launch.spec.pip:
             return worker_environment(self._launch)
         if node not in self._installs:
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            task = _install.options(scheduling_strategy=there).remote(self._launch)
-            self._installs[node] = asyncio.ensure_future(task)
+            self._installs[node] = asyncio.ensure_future(self._install_in_turn(node))
         try:
-            python = await asyncio.shield(self._installs[node])
-            if isinstance(python, packages.NotInstalled):
-                raise python
+            installed = await asyncio.shield(self._installs[node])
         except Exception:
             self._installs.pop(node, None)
             raise
-        return worker_environment(self._launch, python)
+        return worker_environment(self._launch, installed.python)
+
+    async def _install_in_turn(self, node: str) -> packages.Installed:
+        async with self._first:
+            if self._tell is not None:
+                installed = await self._install_on(node)
+                self._tell(installed.versions)
+                self._tell = None
+                return installed
+        return await self._install_on(node)
+
+    async def _install_on(self, node: str) -> packages.Installed:
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        result = await _install.options(scheduling_strategy=there).remote(self._launch)
+        if isinstance(result, NotInstalled):
+            raise result
+        return result
 
 
 @ray.remote(num_cpus=0, max_calls=1, max_retries=0)
-def _install(launch: Launch) -> Path | packages.NotInstalled:
+def _install(launch: Launch) -> packages.Installed | NotInstalled:
     """Returns the error, since Ray would wrap a raised one in its own traceback."""
     scratch = process.isolate()  # so pip ends with this process, which ends with the supervisor
     root = Path(launch.cache_dir).expanduser().resolve() / "pip"
     env = {"TMPDIR": str(scratch), **launch.spec.env, **launch.secrets}
+    job, mask = Storage(launch.storage_url).job(launch.job_id), launch.masker()
     try:
-        return packages.install(root, launch.spec.pip, env)
-    except (packages.NotInstalled, OSError) as error:
-        return packages.NotInstalled(masker(launch.secrets.values())(str(error)))
+        code = Code.fetch(launch)
+        versions = json.loads(job.read(catalog.PACKAGES)) if job.exists(catalog.PACKAGES) else None
+        installed = packages.install(root, launch.spec.pip, env, code, versions)
+        if versions is None:
+            job.write(catalog.PACKAGES, json.dumps(installed.versions).encode())
+        return installed
+    except NotInstalled as error:
+        return NotInstalled(mask(error.cause), mask(error.output))
+    except (OSError, NotShared) as error:
+        return NotInstalled(mask(str(error)))

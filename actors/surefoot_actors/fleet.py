@@ -13,7 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.jobs.reports import Launch
 from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause
-from surefoot.workers.packages import NotInstalled
+from surefoot.workers.packages import Versions
+from surefoot.workers.requirements import NotInstalled
 from surefoot_actors.environment import Environments
 from surefoot_actors.worker import WorkerActor
 
@@ -36,11 +37,12 @@ class RayFleet:
         launch: Launch,
         exited: Callable[[str, Cause, str], None],
         cannot_start: Callable[[str, NotInstalled], None],
+        installed: Callable[[Versions], None],
     ) -> None:
         self._launch = launch
         self._exited = exited
         self._cannot_start = cannot_start
-        self._environments = Environments(launch)
+        self._environments = Environments(launch, installed)
         self._handles: dict[str, _Handle] = {}
 
     def start(self, worker: str, node: str) -> None:

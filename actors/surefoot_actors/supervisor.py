@@ -9,7 +9,8 @@ import ray
 from surefoot.jobs.reports import Launch, Orders, Report
 from surefoot.supervision import messages as m
 from surefoot.supervision.supervisor import Supervisor
-from surefoot.workers.packages import NotInstalled
+from surefoot.workers.packages import Versions
+from surefoot.workers.requirements import NotInstalled
 from surefoot_actors.fleet import RayFleet
 
 
@@ -17,7 +18,9 @@ from surefoot_actors.fleet import RayFleet
 @ray.remote(num_cpus=0, max_concurrency=250_000, enable_task_events=False)  # type: ignore[call-overload]
 class SupervisorActor:
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
-        self._fleet = RayFleet(launch, lambda *exit: self._core.exited(*exit), self._cannot_start)
+        self._fleet = RayFleet(
+            launch, lambda *exit: self._core.exited(*exit), self._cannot_start, self._installed
+        )
         self._core: Supervisor = Supervisor(launch, self._fleet)
         self._ticker = asyncio.ensure_future(self._keep_ticking())
 
@@ -32,8 +35,12 @@ class SupervisorActor:
         return await self._fleet.mail(worker, received)
 
     def _cannot_start(self, worker: str, error: NotInstalled) -> None:
-        summary = f"The packages under `pip` could not be installed: {error.cause}"
-        self._core.hear(worker, [m.Failed(summary, str(error), joining=True)])
+        self._core.hear(worker, [m.Failed(error.summary, error.output, joining=True)])
+
+    def _installed(self, versions: Versions) -> None:
+        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        text = f"Every worker gets these packages: {listed}."
+        self._core.machine.roster.tell("packages", text, versions=versions)
 
     async def _keep_ticking(self) -> None:
         try:

@@ -4,12 +4,14 @@ import posixpath
 import re
 import shutil
 import stat
+import unicodedata
 import zipfile
 import zlib
 from typing import IO, Any, NoReturn
 
 from fastapi import HTTPException
 
+from surefoot.jobs.entrypoint import Entrypoint
 from surefoot.settings import ServerSettings
 from surefoot_api.problems import invalid
 
@@ -24,30 +26,47 @@ def upload_too_large(settings: ServerSettings) -> HTTPException:
 
 
 def repack(
-    upload: IO[bytes], filename: str, script: str, target: IO[bytes], settings: ServerSettings
-) -> None:
-    """Write a .py file or a zip to `target`, so that `script` is found from its root."""
+    upload: IO[bytes],
+    filename: str,
+    command: Entrypoint,
+    target: IO[bytes],
+    settings: ServerSettings,
+) -> bytes:
+    """Write a .py file or a zip to `target`, so that the entrypoint is found from its root.
+
+    Returns the zip's comment, which says what was left out of it.
+    """
     if upload.seek(0, 2) > settings.max_upload_bytes:
         raise upload_too_large(settings)
     upload.seek(0)
     with zipfile.ZipFile(target, "w") as packed:
         if filename.endswith(".py"):
-            if (name := posixpath.basename(filename.replace("\\", "/"))) != posixpath.basename(
-                script
-            ):
+            name, script = posixpath.basename(_tidied(filename)), command.files[0]
+            if name != posixpath.basename(script):
                 _refuse_missing(script, [name])
             _check_length(script)
             _copy(upload, packed, script, executable=False)
-            return
+            return b""
         try:
             with zipfile.ZipFile(_Bounded(upload, settings), metadata_encoding="utf-8") as source:
-                for name, member in _rooted(_members(source, settings), script).items():
+                for name, member in _rooted(_members(source, settings), command).items():
                     with source.open(member) as file:
                         _copy(file, packed, name, bool(member.external_attr >> 16 & stat.S_IXUSR))
-        except UnicodeDecodeError:
-            raise invalid("code", "a file name in the zip is not UTF-8; rename that file") from None
+                return source.comment
+        except UnicodeDecodeError as error:
+            # The zip does not say which of Windows' code pages it is in. This is the commonest.
+            raise invalid(
+                "code",
+                f"the name {error.object[:200].decode('cp437')!r} in the zip is not UTF-8; rename "
+                "that file, or have `surefoot submit` zip the folder",
+            ) from None
         except _DAMAGED as error:
             raise invalid("code", f"must be a .py file or an undamaged .zip ({error})") from None
+
+
+def _tidied(name: str) -> str:
+    """Windows PowerShell writes backslashes, and macOS a letter and its accent apart."""
+    return unicodedata.normalize("NFC", name.replace("\\", "/"))
 
 
 class _Bounded:
@@ -76,7 +95,7 @@ def _too_many_files(settings: ServerSettings) -> HTTPException:
 def _members(source: zipfile.ZipFile, settings: ServerSettings) -> dict[str, zipfile.ZipInfo]:
     members: dict[str, zipfile.ZipInfo] = {}
     for member in source.infolist():
-        given = member.filename.replace("\\", "/")  # as Windows PowerShell writes them
+        given = _tidied(member.filename)
         shown = repr(member.filename[:200])
         if re.match(r"/|[A-Za-z]:", given) or ".." in given.split("/"):
             raise invalid("code", f"{shown} would be unpacked outside the code's folder")
@@ -114,14 +133,17 @@ def _check_length(name: str) -> None:
         raise invalid("code", f"the path {name[:80]!r}... is too long to unpack")
 
 
-def _rooted(members: dict[str, zipfile.ZipInfo], script: str) -> dict[str, zipfile.ZipInfo]:
+def _rooted(members: dict[str, zipfile.ZipInfo], command: Entrypoint) -> dict[str, zipfile.ZipInfo]:
     """Finder and Explorer put everything inside one folder."""
-    if script in members:
+    if not members.keys().isdisjoint(command.files):
         return members
-    tops = {name.partition("/")[0] for name in members}
-    if len(tops) != 1 or f"{tops.pop()}/{script}" not in members:
-        _refuse_missing(script, list(members))
-    return {name.partition("/")[2]: member for name, member in members.items()}
+    if len({name.partition("/")[0] for name in members}) == 1:
+        within = {name.partition("/")[2]: member for name, member in members.items()}
+        if not within.keys().isdisjoint(command.files):
+            return within
+    if not command.is_module:  # which may be installed, or on the spec's PYTHONPATH
+        _refuse_missing(command.target, list(members))
+    return members
 
 
 def _refuse_missing(script: str, names: list[str]) -> NoReturn:

@@ -7,6 +7,7 @@ from fastapi import Depends, HTTPException, Request
 
 from surefoot.store.jobs import Job
 from surefoot.store.tokens import SERVER_ADMIN, Identity, Role, identify, token_hash
+from surefoot_api.disclosure import owns
 from surefoot_api.service import AnyJob, Service
 
 
@@ -44,7 +45,7 @@ async def require_admin(caller: Caller) -> None:
 
 
 async def _own_job(job: AnyJob, caller: Caller) -> Job:
-    if caller.role != Role.ADMIN and job.owner != caller.name:
+    if not owns(caller, job.owner):
         raise HTTPException(403, f"Only its owner, {job.owner}, or an admin can change this job.")
     return job
 

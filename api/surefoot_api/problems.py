@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
+from surefoot.credentials import mask_urls
 from surefoot.jobs.parsing import Problem, SpecError
 from surefoot.jobs.states import IllegalTransition
 from surefoot.store.columns import storable
@@ -51,8 +52,8 @@ def problem(
     document = ProblemDocument(
         title=HTTPStatus(status).phrase,
         status=status,
-        detail=storable(detail),
-        errors=[FieldError(field=field, message=message) for field, message in errors] or None,
+        detail=mask_urls(storable(detail)),
+        errors=[FieldError(field=field, message=mask_urls(text)) for field, text in errors] or None,
     )
     return Response(document.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 

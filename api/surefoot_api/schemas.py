@@ -6,21 +6,25 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic_core import to_json
 
 from surefoot.checkpoints.catalog import StoredFile
+from surefoot.credentials import mask_urls
 from surefoot.jobs.reports import WorkerInfo
 from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import State, Wanted
 from surefoot.store import jobs
 from surefoot.store.metrics import Series
-from surefoot.store.tokens import Role
+from surefoot.store.tokens import Identity, Role
+from surefoot_api.disclosure import shown_spec
 
 T = TypeVar("T")
 
 # JSON has no such numbers. Python's float() and JavaScript's Number() both read these strings.
 MetricValue = Literal["NaN", "Infinity", "-Infinity"] | float
+
+Masked = Annotated[str, AfterValidator(mask_urls)]
 
 
 def metric_value(value: Any) -> Any:
@@ -41,7 +45,7 @@ class Job(Schema):
     name: str
     owner: str
     state: State
-    reason: str
+    reason: Masked
     wanted: Wanted = Field(description="What a user last asked for")
     spec: JobSpec
     sweep_id: str | None = Field(description="Of a trial")
@@ -51,7 +55,7 @@ class Job(Schema):
     step: int = Field(description="Steps finished")
     total_steps: int | None
     digest: str | None = Field(description="A hash of the final weights")
-    error: str | None = Field(description="Of a failed job; the script's own traceback first")
+    error: Masked | None = Field(description="Of a failed job; the script's own traceback first")
     workers: list[WorkerInfo] = Field(description="The live ones")
     useful_workers: int | None = Field(description="Micro-batches in a step")
     attempt: int = Field(description="How many times it has been started")
@@ -60,9 +64,10 @@ class Job(Schema):
     latest: dict[str, MetricValue] = Field(description="The last value of each metric")
 
     @classmethod
-    def of(cls, job: jobs.Job) -> "Job":
+    def of(cls, job: jobs.Job, caller: Identity) -> "Job":
         latest = {name: value for name, (_, value) in job.latest.items()}
-        return cls.model_validate({**vars(job), "latest": latest})
+        spec = shown_spec(job.spec, job.owner, caller)
+        return cls.model_validate({**vars(job), "latest": latest, "spec": spec})
 
 
 class JobPage(Page[Job]):
@@ -89,7 +94,7 @@ class Event(Schema):
     id: int
     time: datetime
     kind: str
-    message: str
+    message: Masked
     worker: str | None
     step: int | None
     data: dict[str, Any]

@@ -38,7 +38,7 @@ def serve(settings: ServerSettings) -> None:
     with ExitStack() as stack:
         try:
             settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(FileLock(settings.home / "server.lock", blocking=False))
+            stack.enter_context(FileLock(settings.home / "server.lock", mode=0o600, blocking=False))
         except Timeout:
             raise CannotStart(
                 f"Another server is using {settings.home}. Stop it, or choose another --home."
@@ -71,9 +71,9 @@ def serve(settings: ServerSettings) -> None:
         try:
             write_url(settings.home, url)
             log.info("Listening on %s. The token is in %s", url, settings.home / TOKEN_FILE)
-            # The link holds the admin token, which does not belong in a deployment's logs.
-            deployed = settings.token and not sys.stderr.isatty()
-            log.info("Dashboard: %s", url if deployed else sign_in_link(url, settings.home_token()))
+            # The link holds the admin token, which does not belong in a log.
+            link = sign_in_link(url, settings.home_token()) if sys.stderr.isatty() else url
+            log.info("Dashboard: %s", link)
             keeper.run(needed=thread.is_alive)
             if not thread.is_alive():
                 raise CannotStart("The API ended; the log above says why.")

@@ -1,10 +1,12 @@
 """What the routes work with, and how they ask for it."""
 
 import threading
+import time
 from typing import Annotated
 
 from fastapi import Depends, Path, Request
 
+from surefoot.home import lasting_secret, make_private
 from surefoot.settings import ServerSettings
 from surefoot.storage import Storage
 from surefoot.store.database import Database
@@ -19,6 +21,9 @@ class Service:
         if settings.token:
             self.admin_tokens.append(settings.token.get_secret_value().strip())
         self.vault = Vault(settings.encryption_key())
+        self.id, self.started = lasting_secret(settings.home / "server.id")[:16], time.time()
+        if not settings.storage:
+            make_private(settings.home / "storage")
         self.storage = Storage(settings.storage_url)
         self.database = Database(settings.database_url)
         # Set it to end the event streams, which would otherwise hold up a graceful shutdown.

@@ -11,6 +11,7 @@ from surefoot.jobs.states import FINISHED
 from surefoot.store.jobs import Job, get_job
 from surefoot.store.metrics import read_metrics
 from surefoot.store.records import read_events, read_logs
+from surefoot.store.tokens import Identity
 from surefoot_api import schemas
 
 Part = Literal["events", "logs", "metrics"]
@@ -37,6 +38,7 @@ class Position(NamedTuple):
 @dataclass
 class Feed:
     job_id: str
+    caller: Identity
     position: Position
     parts: frozenset[Part]
     worker: str | None = None
@@ -59,7 +61,7 @@ class Feed:
             if part in self.parts and (data := read(connection, job)):
                 messages.append(self._message(part, data.decode()))
         self.ended = self.caught_up and job.state in FINISHED
-        shown = schemas.Job.of(job).model_dump_json()
+        shown = schemas.Job.of(job, self.caller).model_dump_json()
         if shown != self._shown:
             self._shown = shown
             messages.append(self._message("job", shown))

@@ -3,10 +3,9 @@
 import hashlib
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import IO, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,15 +13,15 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from surefoot.checkpoints import catalog
-from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec
+from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, revalidate
 from surefoot.jobs.spec import JobSpec, Resources
 from surefoot.storage import Storage
 from surefoot.store import jobs, sweeps
 from surefoot.store.snapshots import read_snapshot
 from surefoot_api.archives import repack
+from surefoot_api.drafts import Kind, drafting
 from surefoot_api.problems import invalid, reaching_storage
 from surefoot_api.service import Service
-from surefoot_api.sweeping import folder_of
 
 MAX_SECRETS_BYTES = MAX_SPEC_BYTES
 
@@ -51,7 +50,7 @@ def submit(service: Service, submission: Submission) -> jobs.Job:
     spec = parse_spec(submission.spec)
     if spec.search:
         raise invalid("search", "makes this a sweep: send it to /api/v1/sweeps")
-    return _accept(service, submission, spec, service.storage.job, jobs.find_submission, create)
+    return _accept(service, submission, spec, "jobs", jobs.find_submission, create)
 
 
 def submit_sweep(service: Service, submission: Submission) -> sweeps.Sweep:
@@ -64,15 +63,14 @@ def submit_sweep(service: Service, submission: Submission) -> sweeps.Sweep:
     spec = parse_spec(submission.spec)
     if not spec.search:
         raise invalid("search", "is required for a sweep; send a single job to /api/v1/jobs")
-    folder = partial(folder_of, service.storage)
-    return _accept(service, submission, spec, folder, sweeps.find_submission, create)
+    return _accept(service, submission, spec, "sweeps", sweeps.find_submission, create)
 
 
 def _accept(
     service: Service,
     submission: Submission,
     spec: JobSpec,
-    folder_for: Callable[[str], Storage],
+    kind: Kind,
     find: Callable[[Connection, str, str], Made | None],
     create: Callable[..., Made],
 ) -> Made:
@@ -87,7 +85,9 @@ def _accept(
 
     secrets = _secrets(submission.secrets, spec)
     with tempfile.TemporaryFile() as code:
-        repack(submission.code, submission.filename, spec.script, code, service.settings)
+        left_out = repack(
+            submission.code, submission.filename, spec.command, code, service.settings
+        )
         code.seek(0)
         digest = hashlib.file_digest(code, "sha256")
         digest.update(dump_spec(spec).encode())
@@ -95,35 +95,35 @@ def _accept(
         if made := earlier(request_hash):
             return made
 
-        spec = _completed(service, spec)
-        new_id = jobs.new_job_id()
-        folder = folder_for(new_id)
+        # Only now, or a log that appeared between two tries would make them differ.
+        with zipfile.ZipFile(code, "a") as packed:
+            packed.comment = left_out
+        spec, new_id = _completed(service, spec), jobs.new_job_id()
         try:
-            with reaching_storage():
-                _copy_start(service, spec, folder)
-                code.seek(0)
-                with folder.create(catalog.CODE) as stored:
-                    shutil.copyfileobj(code, stored)
-            with service.database.write() as connection:
-                return create(
-                    connection,
-                    new_id,
-                    spec,
-                    secrets,
-                    owner=submission.owner,
-                    idempotency_key=submission.idempotency_key,
-                    request_hash=request_hash,
-                )
-        except Exception as error:
-            with suppress(Exception):  # the first error is the one to report
-                folder.remove()
-            if isinstance(error, IntegrityError) and (made := earlier(request_hash)):
+            with drafting(service, kind, new_id) as folder:
+                with reaching_storage():
+                    _copy_start(service, spec, folder)
+                    code.seek(0)
+                    with folder.create(catalog.CODE) as stored:
+                        shutil.copyfileobj(code, stored)
+                with service.database.write() as connection:
+                    return create(
+                        connection,
+                        new_id,
+                        spec,
+                        secrets,
+                        owner=submission.owner,
+                        idempotency_key=submission.idempotency_key,
+                        request_hash=request_hash,
+                    )
+        except IntegrityError:
+            if made := earlier(request_hash):
                 return made
             raise
 
 
 def _secrets(text: str | bytes | None, spec: JobSpec) -> dict[str, str]:
-    if len(text or "") > MAX_SECRETS_BYTES:
+    if len(text.encode() if isinstance(text, str) else text or b"") > MAX_SECRETS_BYTES:
         raise invalid("secrets", f"are larger than {MAX_SECRETS_BYTES // 1024} KiB")
     try:
         values = TypeAdapter(dict[str, str]).validate_json(text or "{}")
@@ -154,7 +154,7 @@ def _completed(service: Service, spec: JobSpec) -> JobSpec:
         "gpu": int(has_gpus) if settings.default_gpu is None else settings.default_gpu,
     }
     resources = Resources.model_validate(defaults | spec.resources.model_dump(exclude_none=True))
-    return spec.model_copy(update={"resources": resources, "start_from": start})
+    return revalidate({**dict(spec), "resources": resources, "start_from": start})
 
 
 def _copy_start(service: Service, spec: JobSpec, folder: Storage) -> None:

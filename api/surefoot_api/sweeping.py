@@ -6,8 +6,9 @@ only called between transactions.
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
@@ -15,12 +16,14 @@ from surefoot.store import sweeps, trials
 from surefoot.store.jobs import NoSuchJob, new_job_id
 from surefoot.sweeps.standing import Standing, has_room, standing
 from surefoot.sweeps.trials import Trial
+from surefoot_api import drafts
 from surefoot_api.problems import DATABASE_OUTAGES
 from surefoot_api.service import Service
 
 log = logging.getLogger(__name__)
 
 INTERVAL = 0.5
+TIDY_EVERY = 600.0
 _HELD_UP = "Cannot launch its next trial"
 
 
@@ -56,8 +59,12 @@ def _drive(service: Service, stop: threading.Event) -> None:
                 log.exception("Could not %s", task)
             logged[task] = type(error).__name__
 
-    launched = False
+    launched, tidy_at = False, 0.0
     while not stop.wait(0 if launched else INTERVAL):
+        if time.monotonic() >= tidy_at:
+            with surviving("remove unfinished uploads"):
+                tidy_at = time.monotonic() + TIDY_EVERY
+                drafts.tidy(service)
         busy, launched = [], False
         with surviving("list the sweeps"), service.database.read() as connection:
             busy = sweeps.busy_sweeps(connection)
@@ -105,33 +112,29 @@ def _poor(sweep: sweeps.Sweep, now: list[Trial]) -> list[tuple[Trial, str]]:
 def _launch(service: Service, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
     from surefoot.sweeps.tuner import suggest
 
-    job_id, launched = new_job_id(), False
-    folder = service.storage.job(job_id)
-    try:
-        trial = Trial(len(now), job_id, suggest(sweep.search, sweep.spec.seed, now))
-        _copy_files(folder_of(service.storage, sweep.id), folder, bool(sweep.spec.start_from))
-    except Exception as error:
-        with suppress(Exception):
-            folder.remove()
+    job_id = new_job_id()
+    with ExitStack() as stack:
+        try:
+            trial = Trial(len(now), job_id, suggest(sweep.search, sweep.spec.seed, now))
+            _lay_out(service, sweep, stack.enter_context(drafts.drafting(service, "jobs", job_id)))
+        except Exception as error:
+            with service.database.write() as connection:
+                if sweeps.claim(connection, sweep.id, sweep.version):
+                    why = f"{_HELD_UP}, and keeps trying: {type(error).__name__}: {error}"
+                    sweeps.set_standing(connection, sweep, Standing("running", why))
+            raise
         with service.database.write() as connection:
-            if sweeps.claim(connection, sweep.id, sweep.version):
-                why = f"{_HELD_UP}, and keeps trying: {type(error).__name__}: {error}"
-                sweeps.set_standing(connection, sweep, Standing("running", why))
-        raise
-    # The files stay if this fails, since a commit that seemed to fail may have gone through.
-    with service.database.write() as connection:
-        if launched := trials.launch(connection, sweep, trial):
-            sweeps.set_standing(connection, sweep, standing(sweep.search, [*now, trial]))
-    if not launched:
-        folder.remove()
+            if launched := trials.launch(connection, sweep, trial):
+                sweeps.set_standing(connection, sweep, standing(sweep.search, [*now, trial]))
     return launched
 
 
-def _copy_files(source: Storage, target: Storage, with_start: bool) -> None:
-    paths = [catalog.CODE]
-    if with_start:
-        manifest = catalog.read_manifest(source, catalog.START)
-        paths += [f"{catalog.START}/{name}" for name in (*manifest.files, "manifest.json")]
-        paths += [artifact.location for artifact in manifest.artifacts.values()]
-    for path in paths:
-        source.copy_to(path, target, path)
+def _lay_out(service: Service, sweep: sweeps.Sweep, trial: Storage) -> None:
+    """A trial reads the sweep's code and checkpoint, but its output files become its own."""
+    shared = folder_of(service.storage, sweep.id)
+    if not shared.exists(catalog.CODE):
+        raise FileNotFoundError(f"the sweep's code is not at {shared.url}")
+    if sweep.spec.start_from:
+        for artifact in catalog.read_manifest(shared, catalog.START).artifacts.values():
+            shared.copy_to(artifact.location, trial, artifact.location)
+    trial.write(catalog.INPUTS, f"sweeps/{sweep.id}".encode())

@@ -9,6 +9,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
+from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec
 from surefoot.jobs.spec import JobSpec
 from surefoot.store.metrics import Series
 
@@ -107,4 +108,5 @@ class _SpecDumper(yaml.SafeDumper):
 def spec_yaml(spec: JobSpec) -> str:
     """Text that parses back to the same spec, without the sections that are empty."""
     data = {k: v for k, v in spec.model_dump(mode="json").items() if v not in (None, {}, [])}
-    return yaml.dump(data, Dumper=_SpecDumper, sort_keys=False, allow_unicode=True, width=10**6)
+    text = yaml.dump(data, Dumper=_SpecDumper, sort_keys=False, allow_unicode=True, width=10**6)
+    return text if len(text.encode()) <= MAX_SPEC_BYTES else dump_spec(spec)  # which is terser

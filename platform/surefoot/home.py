@@ -15,6 +15,13 @@ def find_home() -> Path:
     return Path(os.environ.get("SUREFOOT_HOME") or DEFAULT_HOME).expanduser()
 
 
+def make_private(folder: Path) -> None:
+    """Make a folder, or close one that is there, to all but its owner."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+
+
 def write_url(home: Path, url: str) -> None:
     """Tell this machine's clients where the server listens."""
     _draft(home, url).replace(home / URL_FILE)

@@ -99,12 +99,22 @@ class Storage:
                 self._fs.rm_file(file)
 
 
+def _make_folder(folder: Path) -> int:
+    """Returns the mode for what is made in it: private in a private one, and else by the umask."""
+    try:
+        return 0o777 if folder.stat().st_mode & 0o077 else 0o700
+    except FileNotFoundError:
+        mode = _make_folder(folder.parent)
+        folder.mkdir(mode, exist_ok=True)
+        return mode
+
+
 @contextmanager
 def _durably(target: Path) -> Iterator[BinaryIO]:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    mode = _make_folder(target.parent) & 0o666
     draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.part")
     try:
-        with draft.open("wb") as file:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from surefoot.checkpoints import catalog
+from surefoot.jobs.entrypoint import Entrypoint
 from surefoot.jobs.parsing import SpecError
 from surefoot_api.archives import repack
 from tests.support.service import SCRIPT, Api, zip_of
@@ -130,7 +131,8 @@ def test_a_zip_damaged_at_any_byte_is_no_server_error(strict):
         for value in (0, 0x40, 0xFF):
             damaged = io.BytesIO(whole[:index] + bytes([value]) + whole[index + 1 :])
             try:
-                repack(damaged, "c.zip", "train.py", target := io.BytesIO(), strict.settings)
+                target, command = io.BytesIO(), Entrypoint.parse("train.py")
+                repack(damaged, "c.zip", command, target, strict.settings)
                 assert zipfile.ZipFile(target).read("train.py") == SCRIPT
             except SpecError:
                 refused += 1
@@ -226,3 +228,15 @@ def test_broken_storage_makes_no_job(api_home, tmp_path):
     with Api(api_home, storage=str(tmp_path / "file")) as api:
         assert api.post_job().status_code == 503
         assert api.http.get("/jobs").json()["items"] == []
+
+
+def test_a_name_in_a_windows_code_page_is_named(strict):
+    archive = zip_of({"train.py": SCRIPT, "donnXes.csv": b""}).replace(b"donnXes", b"donn\x82es")
+    assert "'données.csv' in the zip is not UTF-8" in strict.post_job(("a.zip", archive)).text
+
+
+def test_accents_are_found_however_they_were_saved(api):
+    composed, apart = "caf\xe9.py", "cafe\u0301.py"
+    for saved, typed in [(composed, apart), (apart, composed)]:
+        for code in [("a.zip", zip_of({saved: SCRIPT})), (saved, SCRIPT)]:
+            assert list(api.stored_code(api.submit(code=code, entrypoint=typed))) == [composed]

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from surefoot.jobs.reports import LogLine, MetricPoint, WorkerInfo
+from tests.support.folders import write
 from tests.support.verbs import as_json, cli
 
 pytest_plugins = ["tests.support.service"]
@@ -28,6 +29,36 @@ def test_help_loads_nothing_heavy():
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "submit" in output and output.endswith("set()\n")
+
+
+def test_submit_says_what_goes_up_and_what_stays(api, spec):
+    files = {"data/a.csv": "0" * 5000, "lib/a.py": "pass", ".env": "A=1", "x.log": ""}
+    write(spec.parent, files | {".gitignore": "*.log"})
+    assert cli("submit", spec, "--dry-run").stdout.splitlines() == [
+        "send  .gitignore  (5 bytes)",
+        "send  data/a.csv  (5.0 kB)",
+        "send  job.yaml  (32 bytes)",
+        "send  lib/a.py  (4 bytes)",
+        "send  train.py  (0 bytes)",
+        "skip  .env  (it usually holds credentials)",
+        "skip  x.log  (it matches `*.log` in .gitignore:1)",
+        "Would upload 5 files, 5.0 kB. Largest folders: data/ (5.0 kB), lib/ (4 bytes).",
+    ]
+    listed = as_json("submit", spec, "--dry-run")
+    assert api.is_empty()
+    done = cli("submit", spec, "-d")
+    assert "Uploading 5 files, 5.0 kB. Largest folders: data/ (5.0 kB)" in done.stderr
+    assert "Left out, as it usually holds credentials: .env" in done.stderr
+    assert api.stored_code(done.stdout.strip()).keys() == listed["files"].keys()
+
+
+def test_download_replaces_a_different_file_only_when_told_to(api, tmp_path):
+    api.checkpoint(job := api.submit(), 1, artifacts={"model.pt": b"new"})
+    folder = write(tmp_path / "out", {"model.pt": "old"})
+    assert "--overwrite" in cli("download", job, "-o", folder, code=1).stderr
+    assert (folder / "model.pt").read_text() == "old"
+    cli("download", job, "-o", folder, "--overwrite")
+    assert (folder / "model.pt").read_text() == "new"
 
 
 def test_a_job_from_submit_to_delete(api, spec, tmp_path):

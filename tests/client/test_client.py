@@ -6,16 +6,10 @@ import pytest
 from surefoot import Client
 from surefoot.client import ApiError, ClientError, Unreachable
 from surefoot.jobs.reports import MetricPoint
+from tests.support.folders import write
 from tests.support.service import SCRIPT, Api
 
 pytest_plugins = ["tests.support.service"]
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
 
 
 def test_a_folder_is_uploaded_as_git_sees_it(api, tmp_path):
@@ -52,7 +46,10 @@ def test_mistakes_are_caught_before_the_upload(api_home, tmp_path):
     )
     with Api(api_home, max_unpacked_bytes=200) as api:
         for spec, message in [
-            ({"entrypoint": "b.py"}, "left out by an ignore file"),
+            (
+                {"entrypoint": "b.py"},
+                r"b.py was left out of the upload, as it matches `b.py` in .gitignore:1",
+            ),
             ({"entrypoint": "c.py"}, "c.py is not in"),
             ({"entrypoint": "a.py", "secrets": ["UNSET_SECRET"]}, "UNSET_SECRET is not set"),
         ]:
@@ -62,6 +59,27 @@ def test_mistakes_are_caught_before_the_upload(api_home, tmp_path):
         with pytest.raises(ClientError, match=r"Largest: big\.csv"):
             Client().submit({"entrypoint": "a.py"}, project)
         assert api.is_empty()
+
+
+def test_a_download_replaces_no_other_file_unless_told_to(api, tmp_path):
+    job = api.submit()
+    api.checkpoint(job, 1, artifacts={"a.txt": b"new", "model.pt": b"new"})
+    folder = write(tmp_path / "out", {"model.pt": "old"})
+    with pytest.raises(ClientError, match=r"in the way: .*model\.pt.*overwrite=True"):
+        Client().download(job, folder)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"model.pt": "old"}
+    assert len(Client().download(job, folder, overwrite=True)) == 2
+    assert (folder / "model.pt").read_text() == "new"
+    assert len(Client().download(job, folder)) == 2  # the same files are not in the way
+    write(folder, {"state.safetensors": "mine"})
+    with pytest.raises(ClientError, match="in the way"):
+        Client().download(job, folder, checkpoint="latest")
+
+
+def test_overrides_may_be_a_dict(api, tmp_path):
+    write(tmp_path, ["train.py"])
+    job = Client().submit({"entrypoint": "train.py"}, tmp_path / "train.py", {"params.a.b": [1]})
+    assert job["spec"]["params"] == {"a": {"b": [1]}}
 
 
 def test_secrets_come_from_the_environment(api, tmp_path, monkeypatch):

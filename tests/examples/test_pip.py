@@ -1,11 +1,12 @@
 """`pip:` through a real server, with wheels made here."""
 
-import zipfile
+import shutil
 
 import pytest
 import torch
 
 from tests.support.clusters import Server, alive, until
+from tests.support.folders import make_wheel
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -15,17 +16,6 @@ import os, pathlib, time
 pathlib.Path("pid").write_text(str(os.getpid()))
 time.sleep(600)
 """
-
-
-def make_wheel(folder, name, version, *requirements):
-    metadata = [f"Name: {name}", f"Version: {version}"]
-    metadata += (f"Requires-Dist: {requirement}" for requirement in requirements)
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        about = f"{name}-{version}.dist-info"
-        wheel.writestr(f"{name}/__init__.py", f"__version__ = {version!r}\n")
-        wheel.writestr(f"{about}/METADATA", "\n".join(["Metadata-Version: 2.1", *metadata, ""]))
-        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr(f"{about}/RECORD", "")
 
 
 def test_requirements_are_installed_beside_the_nodes_torch_or_fail_by_name(tmp_path):
@@ -68,3 +58,30 @@ def test_requirements_are_installed_beside_the_nodes_torch_or_fail_by_name(tmp_p
         client.cancel(slow)
         assert client.wait(slow, 60)["state"] == "cancelled"
         until(lambda: not alive(int(pid.read_text())))
+
+
+def test_a_job_keeps_its_versions_on_a_node_that_never_had_them(tmp_path):
+    make_wheel(wheels := tmp_path / "wheels", "vision", "1.0")
+    script = tmp_path / "train.py"
+    script.write_text("import time, vision\nprint(vision.__version__)\ntime.sleep(600)")
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}
+    spec = {"entrypoint": "train.py", "kind": "torchrun", "env": env, "pip": ["vision"]}
+    cache = tmp_path / "cache"
+    with Server(tmp_path / "home", "--cpus", 2, env={"SUREFOOT_CACHE_DIR": str(cache)}) as server:
+        client = server.client
+
+        def printed(job, count):
+            server.until(job, lambda _: len(list(client.logs(job))) >= count, 200)
+            return [line["text"] for line in client.logs(job)]
+
+        job = client.submit(spec, script)
+        assert printed(job, 1) == ["1.0"]
+        client.pause(job)
+        server.until(job, lambda found: found["state"] == "paused")
+        make_wheel(wheels, "vision", "2.0")
+        shutil.rmtree(cache / "pip")
+        assert printed(client.submit(spec, script), 1) == ["2.0"]
+        client.resume(job)
+        assert printed(job, 2) == ["1.0", "1.0"]
+        told = [event["data"] for event in client.events(job) if event["kind"] == "packages"]
+        assert {data["versions"]["vision"] for data in told} == {"1.0"}

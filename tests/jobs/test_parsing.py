@@ -30,7 +30,7 @@ def parse(text, *overrides):
 
 def test_every_field():
     spec = parse_spec(FULL)
-    assert (spec.script, spec.arguments) == ("train.py", ["--width", "256", "--title", "two words"])
+    assert spec.command.for_python == ["train.py", "--width", "256", "--title", "two words"]
     assert (spec.workers.min, spec.workers.max, spec.resources.threads) == (1, 4, 2)
     assert spec.resources.labels == {"ray.io/zone": "1"}
     assert (spec.timeout, spec.checkpoint.every, spec.checkpoint.keep) == (48 * 3600, 90, 2)
@@ -63,7 +63,8 @@ def test_a_dumped_spec_parses_back_to_itself(text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_encodings_and_windows_line_endings(encoding):
-    assert parse_spec(FULL.replace("\n", "\r\n").encode(encoding)) == parse_spec(FULL)
+    text = "\ufeff" * (encoding == "utf-16-be") + FULL.replace("\n", "\r\n")
+    assert parse_spec(text.encode(encoding)) == parse_spec(FULL)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_anchors_and_merges():
 
 def test_entrypoint_as_typed_in_a_shell():
     spec = parse_spec("entrypoint: |\n  python3 ./src/train.py \\\n    --x 1\n")
-    assert (spec.script, spec.arguments) == ("src/train.py", ["--x", "1"])
+    assert spec.command.for_python == ["src/train.py", "--x", "1"]
 
 
 def test_overrides():

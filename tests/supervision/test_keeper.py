@@ -98,8 +98,9 @@ def test_a_failed_checkpoint_gives_its_room_back(job, attempt):
     assert job.names("checkpoints") == ["a", "d"]
 
 
-def test_a_lost_mount_does_not_pass_for_a_job_without_checkpoints(job):
-    assert find_origin(job, SPEC).step == 0
+def test_a_lost_mount_does_not_pass_for_a_job_without_checkpoints(job, tmp_path):
+    storage = Storage(str(tmp_path))
+    assert find_origin(storage, "job", SPEC).step == 0
     job.remove()
     with pytest.raises(FileNotFoundError, match="no longer at"):
-        find_origin(job, SPEC)
+        find_origin(storage, "job", SPEC)

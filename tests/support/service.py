@@ -162,9 +162,8 @@ class Api:
         return name
 
     def stored_code(self, job_id):
-        with zipfile.ZipFile(
-            io.BytesIO(self.service.storage.job(job_id).read(catalog.CODE))
-        ) as code:
+        stored = catalog.inputs_of(self.service.storage, job_id).read(catalog.CODE)
+        with zipfile.ZipFile(io.BytesIO(stored)) as code:
             return {name: code.read(name) for name in code.namelist()}
 
     def is_empty(self):

@@ -76,8 +76,12 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
         assert job["spec"]["params"] == {"opt": {"lr": third["params"]["opt.lr"], "beta": 0.9}}
         assert job["spec"]["search"] is None and api.stored_code(job["id"]) == {"train.py": SCRIPT}
         folder = api.service.storage.job(job["id"])
-        start = catalog.read_manifest(folder, catalog.START)
-        assert folder.read("start/state.safetensors") == b"weights"
+        inputs = catalog.inputs_of(api.service.storage, job["id"])
+        start = catalog.read_manifest(inputs, catalog.START)
+        assert inputs.read("start/state.safetensors") == b"weights"
+        files, root = fsspec.url_to_fs(storage_url, use_listings_cache=False)
+        names = [path.rpartition("/")[2] for path in files.find(root)]
+        assert (names.count("code.zip"), names.count("state.safetensors")) == (1, 1)
         assert folder.read(start.artifacts["notes.txt"].location) == b"notes"
         with api.service.database.read() as connection:
             assert api.service.vault.read(connection, job["id"]) == {"TOKEN": "hush"}
@@ -105,7 +109,6 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
         assert "Trial 3 is" in api.sweep("tune", lambda s: s["best"]["number"] == 3)["reason"]
 
         assert api.http.delete("/sweeps/tune").status_code == 204
-        files, root = fsspec.url_to_fs(storage_url, use_listings_cache=False)
         assert api.http.get("/jobs").json()["total"] == 0
         assert set(files.find(root)) <= {root}  # SeaweedFS lists an emptied folder as itself
 
@@ -115,13 +118,13 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
 )
 def test_two_servers_never_double_a_trial(tmp_path, database_url, monkeypatch):
     shared = {"database": database_url, "storage": str(tmp_path / "storage")}
-    copy, copies = sweeping._copy_files, []
+    copy, copies = sweeping._lay_out, []
 
     def slow_copy(*arguments):  # long enough that both servers go for the same trial
         copies.append(copy(*arguments))
         time.sleep(0.1)
 
-    monkeypatch.setattr(sweeping, "_copy_files", slow_copy)
+    monkeypatch.setattr(sweeping, "_lay_out", slow_copy)
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         servers = [stack.enter_context(Api(tmp_path / name, **shared)) for name in "ab"]
         search = {**GRID, "params": {"x": list(range(8))}, "parallel": 3}

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from surefoot.home import make_private
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot_actors.controller.watch import Watch
@@ -36,7 +37,10 @@ def main() -> int:
         os.environ.pop(f"SUREFOOT_{name.upper()}", None)
     watch = Watch(line)
 
-    with FileLock(settings.home / "controller.lock"), _scratch(settings.home / "ray") as folder:
+    with (
+        FileLock(settings.home / "controller.lock", mode=0o600),
+        _scratch(settings.home / "ray") as folder,
+    ):
         scratch, real_home = Path(folder), str(Path.home())
         watch.clean_up = lambda: shutil.rmtree(scratch, ignore_errors=True)
         # Ray prints an alarm there for every worker that ends, however well.
@@ -54,15 +58,17 @@ def main() -> int:
 
 def _scratch(lasting: Path) -> tempfile.TemporaryDirectory[str]:
     """A short path that leads to Ray's folder, since a socket's whole name has about 100 bytes."""
-    lasting.mkdir(mode=0o700, exist_ok=True)
-    for session in sorted(lasting.glob("session_2*"))[:-SESSIONS_KEPT]:
+    make_private(lasting)
+    sessions = lasting / "sessions"  # one level down, since Ray opens its own folder to everyone
+    sessions.mkdir(exist_ok=True)
+    for session in sorted(sessions.glob("session_2*"))[:-SESSIONS_KEPT]:
         shutil.rmtree(session, ignore_errors=True)
     left_behind = lasting / "scratch"
-    if left_behind.is_symlink() and (left_behind / "ray").resolve() == lasting.resolve():
+    if left_behind.is_symlink() and (left_behind / "ray").resolve() == sessions.resolve():
         shutil.rmtree(left_behind.readlink(), ignore_errors=True)
     left_behind.unlink(missing_ok=True)
     scratch = tempfile.TemporaryDirectory(prefix="sf-", dir="/tmp")
-    Path(scratch.name, "ray").symlink_to(lasting)
+    Path(scratch.name, "ray").symlink_to(sessions)
     left_behind.symlink_to(scratch.name)
     return scratch
 

@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from surefoot import credentials
 from surefoot.home import lasting_secret
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 RETRY = 0.5
 LEAST_PAUSE = 0.01  # lets the answers of many supervisors share a turn
 CONNECT = 60.0
+# The credentials that workers need: Ray's, those for fetching packages, and their storage's.
+_NEEDED = ("RAY_", "PIP_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+_FOR_STORAGE = {"s3": "AWS_", "gs": "GOOGLE_", "gcs": "GOOGLE_", "az": "AZURE_", "abfs": "AZURE_"}
 
 
 def run(
@@ -42,7 +47,8 @@ def run(
             node = cluster.join(address, folder)
         else:
             cpus, gpus = settings.cpus, settings.gpus
-            node = cluster.LocalNode(folder, cpus=cpus, gpus=gpus, worker_home=home)
+            with _without_credentials(settings.storage_url):
+                node = cluster.LocalNode(folder, cpus=cpus, gpus=gpus, worker_home=home)
         node.connect()
     except ValueError as error:
         log.error("Ray cannot start with these settings: %s", error)
@@ -75,6 +81,22 @@ def run(
     with suppress(*OUTAGE):
         lease.release()
     return 0
+
+
+@contextmanager
+def _without_credentials(storage_url: str) -> Iterator[None]:
+    """Every job would inherit them from the Ray that is started meanwhile."""
+    kind, remote, _ = storage_url.partition("://")
+    needed = (*_NEEDED, "FSSPEC_", _FOR_STORAGE.get(kind, "FSSPEC_")) if remote else _NEEDED
+    withheld = {
+        name: os.environ.pop(name)
+        for name, value in dict(os.environ).items()
+        if credentials.in_variable(name, value) and not name.upper().startswith(needed)
+    }
+    try:
+        yield
+    finally:
+        os.environ.update(withheld)  # the database may need its PGPASSWORD
 
 
 def _wait_for(lease: Lease, stop: threading.Event) -> bool:

@@ -67,13 +67,18 @@ def download(
         str | None,
         typer.Option(metavar="NAME", help="Save this checkpoint, or `latest`, not the artifacts."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace local files that differ.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Save a job's artifacts, whatever its state."""
     with connect() as client:
         found = client.job(job)
         folder = folder or Path("outputs", Path(found["id"]).name)
-        saved = client.download(found, folder, paths or (), checkpoint=checkpoint)
+        saved = client.download(
+            found, folder, paths or (), checkpoint=checkpoint, overwrite=overwrite
+        )
     if not saved:
         output.note(
             f"Error: The job has published nothing from run.output_dir. Its state is "

@@ -41,12 +41,19 @@ def seconds_of(timeout: str | None) -> float | None:
 @contextmanager
 def connect() -> Iterator["Client"]:
     """A client whose errors end the command with a message."""
-    from surefoot.client import Client, ClientError
+    from surefoot.client import Client
+
+    with reporting_errors(), Client() as client:
+        yield client
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    from surefoot.client import ClientError
     from surefoot.jobs.parsing import SpecError
 
     try:
-        with Client() as client:
-            yield client
+        yield
     except BrokenPipeError:
         raise  # as under `| head`; Typer ends quietly
     except TimeoutError as error:

@@ -1,9 +1,11 @@
 """Printing. Users' text is shown as it is, never read as markup or as terminal escapes."""
 
 import json
+import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -36,6 +38,22 @@ def say(text: object) -> None:
 def note(text: object) -> None:
     """For people and not for pipes."""
     print(plain(text), file=sys.stderr, flush=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextmanager
+def noting(logger: logging.Logger) -> Iterator[None]:
+    """What it logs meanwhile is shown as notes."""
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := _Notes())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def show_json(value: Any) -> None:

@@ -2,12 +2,14 @@
 
 import typer
 
-from surefoot_api.cli.local import Overrides, SpecFile, read_spec, refuse
+from surefoot_api.cli.local import Overrides, SpecFile, enter_environment, read_spec, refuse
 
 
 def verify(spec_file: SpecFile, overrides: Overrides = None) -> None:
     """Check here that a script ends with the same bits through a resize, a kill and a resume."""
     spec = read_spec(spec_file, overrides)
+    if spec.pip:
+        enter_environment(spec, spec_file.parent)
     from surefoot.client.errors import ClientError
     from surefoot.rehearsal import verify as rehearsal
 

@@ -9,6 +9,8 @@ from fastapi.responses import StreamingResponse
 
 from surefoot.store.metrics import SYSTEM_PREFIX, metric_names, read_series
 from surefoot.store.records import read_logs
+from surefoot_api.auth import Caller
+from surefoot_api.disclosure import shown_spec
 from surefoot_api.routes.records import System
 from surefoot_api.service import AnyJob, Served
 from surefoot_dashboard import exports
@@ -83,7 +85,7 @@ def _stamp(time: float) -> str:
 
 
 @router.get("/jobs/{id}/export/spec.yaml", **_file("application/yaml"))
-def export_spec(job: AnyJob) -> StreamingResponse:
+def export_spec(job: AnyJob, caller: Caller) -> StreamingResponse:
     """The spec with its defaults written out, ready to submit again."""
-    text = exports.spec_yaml(job.spec)
+    text = exports.spec_yaml(shown_spec(job.spec, job.owner, caller))
     return _attachment([text.encode()], f"{job.id}.yaml", "application/yaml")

@@ -10,10 +10,13 @@ from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from surefoot.checkpoints import catalog
-from surefoot.storage import Storage
-from surefoot_api import schemas
+from surefoot.store.jobs import Job
+from surefoot.store.tokens import Identity
+from surefoot.store.vault import UnreadableSecrets
+from surefoot_api import disclosure, schemas
+from surefoot_api.auth import Caller
 from surefoot_api.problems import reaching_storage
-from surefoot_api.service import AnyJob, Served
+from surefoot_api.service import AnyJob, Served, Service
 
 
 class _FilePath(PathConvertor):
@@ -42,14 +45,15 @@ def list_checkpoints(job: AnyJob, service: Served) -> schemas.Page[schemas.Check
 
 @router.get("/jobs/{id}/checkpoints/{name}/{path:file}", **_DOWNLOAD)
 def download_checkpoint_file(
-    job: AnyJob, service: Served, name: str, path: str
+    job: AnyJob, service: Served, caller: Caller, name: str, path: str
 ) -> StreamingResponse:
     folder = service.storage.job(job.id)
     with reaching_storage():
         # Only what a manifest lists is served, so the request's path never reaches storage.
         for manifest in catalog.list_checkpoints(folder):
             if manifest.name == name and path in manifest.files:
-                return _download(folder, f"{manifest.folder}/{path}", manifest.files[path])
+                location, stored = f"{manifest.folder}/{path}", manifest.files[path]
+                return _download(service, job, caller, location, stored, path)
     raise HTTPException(404, f"The job has no checkpoint {name!r} with a file {path!r}.")
 
 
@@ -66,19 +70,33 @@ def list_artifacts(job: AnyJob, service: Served) -> schemas.Page[schemas.Artifac
 
 
 @router.get("/jobs/{id}/artifacts/{path:file}", **_DOWNLOAD)
-def download_artifact(job: AnyJob, service: Served, path: str) -> StreamingResponse:
+def download_artifact(job: AnyJob, service: Served, caller: Caller, path: str) -> StreamingResponse:
     folder = service.storage.job(job.id)
     with reaching_storage():
         if artifact := catalog.list_artifacts(folder).get(path):
-            return _download(folder, artifact.location, artifact, posixpath.basename(path))
+            return _download(service, job, caller, artifact.location, artifact, path)
     raise HTTPException(404, f"The job has no artifact {path!r}.")
 
 
 def _download(
-    folder: Storage, location: str, stored: catalog.StoredFile, name: str | None = None
+    service: Service,
+    job: Job,
+    caller: Identity,
+    location: str,
+    stored: catalog.StoredFile,
+    name: str,
 ) -> StreamingResponse:
+    folder, only = service.storage.job(job.id), f"so only its owner, {job.owner}, or an admin"
     try:
+        if not disclosure.owns(caller, job.owner):
+            with folder.open(location) as file:
+                if disclosure.holds_any(file, stored.size, disclosure.secrets_of(service, job)):
+                    raise HTTPException(
+                        403, f"{name} holds a secret of the job, {only} can get it."
+                    )
         file = folder.open(location)
+    except UnreadableSecrets:
+        raise HTTPException(403, f"The job's secrets cannot be read, {only} gets files.") from None
     except FileNotFoundError:
         raise HTTPException(
             404, "The file was just replaced or removed; list them again."
@@ -89,7 +107,7 @@ def _download(
             while chunk := file.read(1024 * 1024):
                 yield chunk
 
-    filename = quote(name or posixpath.basename(location), safe="")
+    filename = quote(posixpath.basename(name), safe="")
     headers = {
         # Never shown in place: a page that a script wrote would run with the viewer's session.
         "Content-Disposition": f"attachment; filename*=UTF-8''{filename}",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
-from surefoot.jobs.parsing import validate_spec
+from surefoot.jobs.parsing import revalidate
 from surefoot.jobs.states import State
 from surefoot.store import jobs, listing, steering
 from surefoot.store.tokens import Identity
@@ -23,17 +23,22 @@ router.include_router(speedup.router)
 
 @router.post("/jobs", status_code=201, openapi_extra=forms.OPENAPI)
 def submit_job(
-    submission: forms.Submitted, request: Request, response: Response, service: Served
+    submission: forms.Submitted,
+    request: Request,
+    response: Response,
+    service: Served,
+    caller: Caller,
 ) -> schemas.Job:
     """Sent again with the same `Idempotency-Key`, it returns the job that the first call made."""
     job = submit(service, submission)
     response.headers["Location"] = f"{request.url.path}/{job.id}"
-    return schemas.Job.of(job)
+    return schemas.Job.of(job, caller)
 
 
 @router.get("/jobs")
 def list_jobs(
     service: Served,
+    caller: Caller,
     state: Annotated[tuple[State, ...], Query()] = (),
     owner: str | None = None,
     name: str | None = None,
@@ -58,13 +63,13 @@ def list_jobs(
             )
         except listing.BadCursor as error:
             raise invalid("cursor", str(error)) from None
-    items = [schemas.Job.of(job) for job in found]
+    items = [schemas.Job.of(job, caller) for job in found]
     return schemas.JobPage(items=items, next=following, total=total)
 
 
 @router.get("/jobs/{id}")
-async def get_job(job: AnyJob) -> schemas.Job:
-    return schemas.Job.of(job)
+async def get_job(job: AnyJob, caller: Caller) -> schemas.Job:
+    return schemas.Job.of(job, caller)
 
 
 @router.patch("/jobs/{id}")
@@ -78,7 +83,7 @@ def change_job(
             if value is not None:
                 is_section = isinstance(value, dict) and isinstance(data[key], dict)
                 data[key] = data[key] | value if is_section else value
-        spec = validate_spec(data)
+        spec = revalidate(data)
         job = steering.amend(
             connection,
             job.id,
@@ -87,7 +92,7 @@ def change_job(
             priority=spec.priority,
             resources=spec.resources,
         )
-    return schemas.Job.of(job)
+    return schemas.Job.of(job, caller)
 
 
 @router.delete("/jobs/{id}", status_code=204)
@@ -125,4 +130,4 @@ def _steer(
     caller: Identity,
 ) -> schemas.Job:
     with service.database.write() as connection:
-        return schemas.Job.of(action(connection, job.id, caller.name))
+        return schemas.Job.of(action(connection, job.id, caller.name), caller)

@@ -105,7 +105,7 @@ async def stream(
 ) -> AsyncIterator[ServerSentEvent]:
     """Messages named `job`, `events`, `logs` and `metrics`; and `end` once the job has finished."""
     position = Position.parse(last_event_id or cursor)
-    feed = Feed(job.id, position, frozenset(include), worker, search, system)
+    feed = Feed(job.id, request.state.caller, position, frozenset(include), worker, search, system)
 
     def poll() -> list[ServerSentEvent]:
         authenticate(service, request.state.token)  # a stream must not outlive its token

@@ -10,14 +10,16 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Query, Req
 from pydantic import Field, field_validator
 from sqlalchemy import Connection
 
+from surefoot.credentials import mask_urls_within
 from surefoot.jobs.spec import JobSpec
 from surefoot.store import sweeps
-from surefoot.store.tokens import Role
+from surefoot.store.tokens import Identity
 from surefoot.store.trials import read_trials
 from surefoot.sweeps.standing import SweepState
 from surefoot.sweeps.trials import TrialState, best_of
 from surefoot_api import forms, sweeping
 from surefoot_api.auth import Caller
+from surefoot_api.disclosure import owns, shown_spec
 from surefoot_api.problems import reaching_storage
 from surefoot_api.schemas import MetricValue, Page, Schema, metric_value
 from surefoot_api.service import Served
@@ -44,6 +46,7 @@ class Trial(Schema):
     gpu_seconds: float
 
     _spelled = field_validator("value", mode="before")(metric_value)
+    _masked = field_validator("params", "reason")(mask_urls_within)
 
 
 class Sweep(Schema):
@@ -76,10 +79,11 @@ class Curves(Page[Curve]):
     metric: str
 
 
-def _described(connection: Connection, sweep: sweeps.Sweep) -> dict[str, Any]:
+def _described(connection: Connection, sweep: sweeps.Sweep, caller: Identity) -> dict[str, Any]:
     trials = read_trials(connection, sweep.id)
     return {
         **vars(sweep),
+        "spec": shown_spec(sweep.spec, sweep.owner, caller),
         "total_trials": sweep.search.total_trials,
         "counts": Counter(trial.state for trial in trials),
         "gpu_seconds": sum(trial.gpu_seconds for trial in trials),
@@ -88,9 +92,9 @@ def _described(connection: Connection, sweep: sweeps.Sweep) -> dict[str, Any]:
     }
 
 
-def _detail(service: Served, sweep_id: str) -> SweepDetail:
+def _detail(service: Served, sweep_id: str, caller: Identity) -> SweepDetail:
     with service.database.read() as connection:
-        return SweepDetail(**_described(connection, sweeps.get_sweep(connection, sweep_id)))
+        return SweepDetail(**_described(connection, sweeps.get_sweep(connection, sweep_id), caller))
 
 
 def _sweep(
@@ -105,7 +109,7 @@ AnySweep = Annotated[sweeps.Sweep, Depends(_sweep)]
 
 
 async def _own_sweep(sweep: AnySweep, caller: Caller) -> sweeps.Sweep:
-    if caller.role != Role.ADMIN and sweep.owner != caller.name:
+    if not owns(caller, sweep.owner):
         raise HTTPException(403, f"Only its owner, {sweep.owner}, or an admin can change it.")
     return sweep
 
@@ -115,17 +119,22 @@ OwnSweep = Annotated[sweeps.Sweep, Depends(_own_sweep)]
 
 @router.post("/sweeps", status_code=201, openapi_extra=forms.OPENAPI)
 def create_sweep(
-    submission: forms.Submitted, request: Request, response: Response, service: Served
+    submission: forms.Submitted,
+    request: Request,
+    response: Response,
+    service: Served,
+    caller: Caller,
 ) -> SweepDetail:
     """As for a job, with a spec that has a `search` section. Honours `Idempotency-Key`."""
     sweep = submit_sweep(service, submission)
     response.headers["Location"] = f"{request.url.path}/{sweep.id}"
-    return _detail(service, sweep.id)
+    return _detail(service, sweep.id, caller)
 
 
 @router.get("/sweeps")
 def list_sweeps(
     service: Served,
+    caller: Caller,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,12}\.[0-9]{1,20}-[a-z0-9]+$")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page[Sweep]:
@@ -133,14 +142,14 @@ def list_sweeps(
     moment, _, last = (cursor or "").partition("-")
     with service.database.read() as connection:
         found = sweeps.list_sweeps(connection, (float(moment), last) if last else None, limit + 1)
-        items = [Sweep(**_described(connection, sweep)) for sweep in found[:limit]]
+        items = [Sweep(**_described(connection, sweep, caller)) for sweep in found[:limit]]
     following = f"{found[-2].created_at!r}-{found[-2].id}" if found[limit:] else None
     return Page(items=items, next=following)
 
 
 @router.get("/sweeps/{id}")
-def get_sweep(sweep: AnySweep, service: Served) -> SweepDetail:
-    return _detail(service, sweep.id)
+def get_sweep(sweep: AnySweep, service: Served, caller: Caller) -> SweepDetail:
+    return _detail(service, sweep.id, caller)
 
 
 @router.get("/sweeps/{id}/curves")
@@ -165,7 +174,7 @@ def cancel_sweep(sweep: OwnSweep, service: Served, caller: Caller) -> SweepDetai
     """Launches no more trials, and cancels those under way."""
     with service.database.write() as connection:
         sweeps.cancel(connection, sweep.id, caller.name)
-    return _detail(service, sweep.id)
+    return _detail(service, sweep.id, caller)
 
 
 @router.post("/sweeps/{id}/resume")
@@ -173,7 +182,7 @@ def resume_sweep(sweep: OwnSweep, service: Served, caller: Caller) -> SweepDetai
     """Goes on with a cancelled sweep, and with the trials that were cancelled with it."""
     with service.database.write() as connection:
         sweeps.resume(connection, sweep.id, caller.name)
-    return _detail(service, sweep.id)
+    return _detail(service, sweep.id, caller)
 
 
 @router.delete("/sweeps/{id}", status_code=204)

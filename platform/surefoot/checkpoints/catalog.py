@@ -1,10 +1,12 @@
 """A job's checkpoints and artifacts as files in its storage folder.
 
 code.zip                          the uploaded code
+inputs                            in a trial, in place of code.zip and start/: the folder with those
 checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
 checkpoints/NAME/...              the files that the manifest lists
 attempts/NUMBER                   one for each supervisor; only the highest may commit
 start/                            the checkpoint copied in for `start_from`, laid out likewise
+packages.json                     the versions that the requirements under `pip` came to
 artifacts.json                    the newest published contents of `run.output_dir`
 blobs/                            those files' bytes, which checkpoints share
 """
@@ -20,6 +22,8 @@ from surefoot.storage import Storage
 FORMAT = 1
 CODE = "code.zip"
 START = "start"
+INPUTS = "inputs"
+PACKAGES = "packages.json"
 METRICS = "metrics.json"  # in a checkpoint: the points that had not reached the database yet
 
 
@@ -61,6 +65,17 @@ class Manifest(BaseModel, frozen=True):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
+
+
+def inputs_of(storage: Storage, job_id: str) -> Storage:
+    """The folder with a job's code, and with the checkpoint that it starts from."""
+    job = storage.job(job_id)
+    return job if job.exists(CODE) else storage.within(job.read(INPUTS).decode())
+
+
+def is_present(job: Storage) -> bool:
+    """A lost mount looks like an empty folder, which must not pass for a job's lack of files."""
+    return job.exists(CODE) or job.exists(INPUTS)
 
 
 def write_file(job: Storage, path: str, data: bytes | Sequence[memoryview]) -> StoredFile:

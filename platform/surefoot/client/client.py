@@ -11,6 +11,7 @@ from surefoot.client.errors import ClientError, Unreachable
 from surefoot.client.session import Json, Outage, Session, segment
 from surefoot.client.sweeps import SweepMethods, only_match
 from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
+from surefoot.jobs.overrides import Overrides
 from surefoot.jobs.states import FINISHED
 
 JobRef = str | Mapping[str, Any]  # an id, a name, an id prefix, or a job that a method returned
@@ -53,7 +54,7 @@ class Client(SweepMethods):
         self,
         spec: SpecLike,
         code: PathLike | None = None,
-        overrides: Sequence[str] = (),
+        overrides: Overrides = (),
         *,
         secrets: Mapping[str, str] | None = None,
         idempotency_key: str | None = None,
@@ -193,19 +194,25 @@ class Client(SweepMethods):
         paths: str | Sequence[str] = (),
         *,
         checkpoint: str | None = None,
+        overwrite: bool = False,
     ) -> list[Path]:
-        """Save artifacts, or the files of the checkpoint of that name or "latest"."""
+        """Save artifacts, or the files of the checkpoint of that name or "latest".
+
+        Without `overwrite`, nothing is saved if a different file is in the way of any.
+        """
         job = self.job(job)
         if checkpoint is None:
             route = f"{self._route(job)}/artifacts"
-            available = [artifact["path"] for artifact in self.artifacts(job)]
+            available = {artifact["path"]: artifact for artifact in self.artifacts(job)}
         else:
             found = [c for c in self.checkpoints(job) if checkpoint in ("latest", c["name"])]
             if not found:
                 raise ClientError(f"Job {job['id']} has no checkpoint {checkpoint!r}.")
             route = f"{self._route(job)}/checkpoints/{segment(found[0]['name'])}"
-            available = list(found[0]["files"])
-        chosen = downloads.select([paths] if isinstance(paths, str) else list(paths), available)
+            available = found[0]["files"]
+        chosen = downloads.select([paths] if isinstance(paths, str) else list(paths), [*available])
+        if not overwrite:
+            downloads.refuse_to_overwrite(Path(folder), {path: available[path] for path in chosen})
         return [downloads.fetch(self._session, route, path, Path(folder)) for path in chosen]
 
     def cluster(self) -> Json:

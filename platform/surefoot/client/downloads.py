@@ -21,6 +21,21 @@ def select(wanted: list[str], available: list[str]) -> list[str]:
     return list(chosen) if wanted else available
 
 
+def refuse_to_overwrite(folder: Path, stored: dict[str, Json]) -> None:
+    def differs(path: Path, file: Json) -> bool:
+        if not path.is_file():
+            return False
+        with path.open("rb") as own:
+            return hashlib.file_digest(own, "sha256").hexdigest() != file["sha256"]
+
+    if names := [str(folder / name) for name, it in stored.items() if differs(folder / name, it)]:
+        more = f" and {len(names) - 5} more" if names[5:] else ""
+        raise ClientError(
+            f"A different file is in the way: {', '.join(names[:5])}{more}. Nothing was saved. "
+            "Choose another folder, or replace it with overwrite=True (--overwrite)."
+        )
+
+
 def fetch(session: Session, route: str, path: str, folder: Path) -> Path:
     target = folder / path
     if not target.resolve().is_relative_to(folder.resolve()):

@@ -8,6 +8,7 @@ from typing import Any
 from surefoot.client.errors import ClientError
 from surefoot.client.session import Json, Session, segment
 from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
+from surefoot.jobs.overrides import Overrides
 
 SweepRef = str | Mapping[str, Any]  # an id, a name, an id prefix, or a sweep that was returned
 
@@ -20,7 +21,7 @@ class SweepMethods:
         self,
         spec: SpecLike,
         code: PathLike | None = None,
-        overrides: Sequence[str] = (),
+        overrides: Overrides = (),
         *,
         secrets: Mapping[str, str] | None = None,
         idempotency_key: str | None = None,

@@ -1,10 +1,11 @@
 """Sending a spec with its code and secrets."""
 
 import json
+import logging
 import os
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -15,16 +16,17 @@ import httpx2
 from surefoot.client.errors import ClientError, Unreachable
 from surefoot.client.packing import pack
 from surefoot.client.session import Json, Session
+from surefoot.jobs.overrides import Overrides
 from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, validate_spec
 from surefoot.jobs.spec import JobSpec
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 SpecLike = PathLike | Mapping[str, Any] | JobSpec
 
 
-def read_spec(
-    spec: SpecLike, code: PathLike | None, overrides: Sequence[str]
-) -> tuple[JobSpec, Path]:
+def read_spec(spec: SpecLike, code: PathLike | None, overrides: Overrides) -> tuple[JobSpec, Path]:
     """The spec, and where its code is."""
     if isinstance(spec, JobSpec):
         spec = spec.model_dump(exclude_unset=True)
@@ -50,7 +52,10 @@ def upload(
         file: IO[bytes]
         if code.is_dir():
             name, file = "code.zip", stack.enter_context(tempfile.TemporaryFile())
-            pack(code, spec.script, file, session.call("GET", "/server")["limits"])
+            chosen = pack(code, spec.command, file, session.call("GET", "/server")["limits"])
+            log.info("Uploading %s", chosen.summary())
+            for line in chosen.surprises():
+                log.warning("%s", line)
         else:
             name, file = code.name, stack.enter_context(code.open("rb"))
         request: Json = {

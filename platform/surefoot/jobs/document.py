@@ -6,14 +6,17 @@ So it only finds the structure here, and this module gives each unquoted scalar 
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import yaml
 
-from surefoot.jobs.values import MAX_DEPTH
+from surefoot.jobs.values import INVISIBLE, MAX_DEPTH, name_of
 
 Path = tuple[str, ...]
+
+MAX_SPEC_BYTES = 128 * 1024
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -25,6 +28,12 @@ _FLOAT = re.compile(
 _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|nan)", re.IGNORECASE)
 _CORE = "tag:yaml.org,2002:"
 _UNTAGGED = "?"
+# YAML also takes braces, but nobody who writes YAML starts with a quoted key or such a comment.
+_JSON = re.compile(r'\s*(?:\{\s*)?/[/*]|\s*\{\s*"')
+# Where it changes the meaning. Between two words it is part of a text.
+_STRAY = re.compile(
+    rf"(?:^|(?<=[:\s]))[{INVISIBLE}]|[{INVISIBLE}](?=$|[#\s])|(?<=[0-9])[{INVISIBLE}](?=[0-9])"
+)
 
 
 class DocumentError(ValueError):
@@ -48,32 +57,87 @@ def typed(text: str) -> Any:
     return text
 
 
-def load(text: str, is_text: Callable[[Path], bool], limit: int, at: Path = ()) -> Any:
-    """Scalars at paths for which `is_text` holds are kept as they were typed.
+def is_text(path: Path) -> bool:
+    """Where `3.10`, `007` and `no` are text, whatever they look like."""
+    match path:
+        case ("name" | "entrypoint" | "secrets" | "pip" | "start_from", *_):
+            return True
+        case ("search", "metric"):
+            return True
+        case ("env", _) | ("resources", "accelerator") | ("resources", "labels", _):
+            return True
+    return False
 
-    `limit` bounds the size of the result, in which aliases are written out.
-    """
+
+def refuse_invisible(text: str, path: Path, where: str = "") -> None:
+    if found := _STRAY.search(text):
+        message = f"{where}found {name_of(found[0])}; remove it, or put the value in quotes"
+        raise DocumentError(path, message)
+
+
+def load(source: str | bytes, at: Path = ()) -> Any:
+    """`at` is the place in a spec that it is for."""
+    text = (source if isinstance(source, str) else _decoded(source)).removeprefix("\ufeff")
     try:
-        try:
-            # JSON is not quite YAML: it may be indented with tabs, and it escapes emoji in halves.
-            if text.lstrip().startswith("{"):
-                return json.loads(text, object_pairs_hook=_unique, parse_int=typed)
-        except json.JSONDecodeError as error:
-            if text.startswith(("//", "/*"), error.pos):  # YAML would read it as part of a value
-                raise DocumentError(at, f"line {error.lineno}: JSON has no comments") from None
+        # JSON is not quite YAML: it may be indented with tabs, and it escapes emoji in halves.
+        if _JSON.match(text):
+            data = json.loads(
+                text, object_pairs_hook=_unique, parse_int=_Number, parse_float=_Number
+            )
+            return _with_numbers(data, at)
         node = yaml.compose(text, Loader=_Untyped)
-        return None if node is None else _Reader(is_text, limit).read(node, at)
+        return None if node is None else _Reader(text).read(node, at)
+    except json.JSONDecodeError as error:
+        raise DocumentError(at, f"line {error.lineno}: {_explain_json(error)}") from None
     except RecursionError:
         raise DocumentError(at, "is nested too deeply") from None
     except yaml.MarkedYAMLError as error:
         raise DocumentError(at, _explain(error, text)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise DocumentError(at, f"line {line} holds a control character") from None
+        message = f"line {line} holds a control character; remove it, or save the file as UTF-8"
+        raise DocumentError(at, message) from None
     except DocumentError:
         raise
     except (ValueError, OverflowError) as error:  # an escape such as "\UFFFFFFFF"
         raise DocumentError(at, f"is not valid YAML: {error}") from None
+
+
+class _Decoder(yaml.reader.Reader):
+    def check_printable(self, data: str) -> None:
+        """JSON allows more, and YAML is checked as it is read."""
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return _Decoder(data).buffer.removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        message = f"byte {error.position} is not valid {error.encoding}; save the file as UTF-8"
+        raise DocumentError((), message) from None
+
+
+class _Number(str):
+    """One of JSON's, as it was typed."""
+
+
+def _with_numbers(value: Any, path: Path) -> Any:
+    if len(path) > 2 * MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {key: _with_numbers(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item, (*path, str(index))) for index, item in enumerate(value)]
+    if isinstance(value, _Number):
+        return str(value) if is_text(path) else typed(str(value))
+    return value
+
+
+def _explain_json(error: json.JSONDecodeError) -> str:
+    if error.doc.startswith(("//", "/*", "#"), error.pos):
+        return f"JSON has no comments ({error.msg}, at column {error.colno})"
+    there = error.doc[error.pos : error.pos + 1]
+    found = "" if there.isascii() else f", where it has {name_of(there)}"
+    return f"{error.msg}, at column {error.colno} of the JSON{found}"
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -99,11 +163,16 @@ class _Untyped(yaml.BaseLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         return _UNTAGGED
 
+    def fetch_flow_collection_start(self, kind: Any) -> None:
+        if self.flow_level > 2 * MAX_DEPTH:  # the scanner's time grows with the square of this
+            raise RecursionError
+        super().fetch_flow_collection_start(kind)
+
 
 class _Reader:
-    def __init__(self, is_text: Callable[[Path], bool], limit: int) -> None:
-        self._is_text = is_text
-        self._room = limit
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._room = 2 * MAX_SPEC_BYTES  # for the result, in which aliases are written out
 
     def read(self, node: yaml.Node, path: Path, depth: int = 0) -> Any:
         self._spend(node)
@@ -114,11 +183,20 @@ class _Reader:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth + 1)
         if isinstance(node, yaml.SequenceNode):
+            if node.flow_style:
+                _refuse_ambiguous(node.value, path)
             return [self.read(n, (*path, str(i)), depth + 1) for i, n in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
+        if not node.style:
+            refuse_invisible(node.value, path, f"line {node.start_mark.line + 1}: ")
+        if path == ("entrypoint",) and node.style in (None, ">", "'"):
+            # Once its lines are folded, a backslash that ended one looks like an escaped space.
+            source = self._text[node.start_mark.index : node.end_mark.index]
+            if (joined := re.sub(r"[ \t]*\\[ \t]*(?=\r?\n)", "", source)) != source:
+                return yaml.load(f"it: {joined}", _Untyped)["it"]
         if node.tag == f"{_CORE}str" or (node.style and node.tag == _UNTAGGED):
             return node.value
-        if self._is_text(path):
+        if is_text(path):
             return None if node.value in _NULLS and path[0] != "env" else node.value
         value = typed(node.value)
         return float(value) if node.tag == f"{_CORE}float" and type(value) is int else value
@@ -131,6 +209,8 @@ class _Reader:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise DocumentError(path, f"line {line}: a key must be text")
+            if not key.style:
+                refuse_invisible(key.value, path, f"line {line}: ")
             if key.value == "<<" and not key.style:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
@@ -153,6 +233,34 @@ class _Reader:
         self._room -= 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if self._room < 0:
             raise DocumentError((), "is too large once its aliases are written out")
+
+
+def _refuse_ambiguous(items: list[yaml.Node], path: Path) -> None:
+    """Numbers in brackets that lack their commas, or that have commas of their own."""
+    plain = [it if isinstance(it, yaml.ScalarNode) and not it.style else None for it in items]
+    for item in filter(None, plain):
+        words = item.value.split()
+        if words[1:] and all(_FLOAT.fullmatch(word) for word in words):
+            raise DocumentError(
+                path,
+                f"line {item.start_mark.line + 1}: put commas between the numbers in "
+                f"{item.value[:40]}, or quotes around them if they are one text",
+            )
+    pairs = [(left, right) for left, right in pairwise(plain) if left and right]
+    gaps = [right.start_mark.index - left.end_mark.index for left, right in pairs]
+    spaced = any(
+        gap > 1 and left.end_mark.line == right.start_mark.line
+        for gap, (left, right) in zip(gaps, pairs, strict=True)
+    )
+    for gap, (left, right) in zip(gaps, pairs, strict=True):
+        both = f"{left.value},{right.value}"
+        one_number = re.fullmatch(r"[-+]?[0-9]{1,3},[0-9]{3}(\.[0-9]+)?|-?0,[0-9]+", both)
+        if gap == 1 and ((spaced and one_number) or re.fullmatch(r"[-+]?[0-9]+,0[0-9]+", both)):
+            raise DocumentError(
+                path,
+                f"line {left.start_mark.line + 1}: {both[:40]} is ambiguous: it may be one number "
+                "or two; write 1000 or 0.5 for one, and put a space after the comma between two",
+            )
 
 
 def _lacks_value(node: yaml.Node) -> bool:

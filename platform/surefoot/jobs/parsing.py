@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from surefoot.jobs import document
+from surefoot.credentials import MASK, passwords_in
+from surefoot.jobs import document, entrypoint
+from surefoot.jobs.document import MAX_SPEC_BYTES
 from surefoot.jobs.methods import Scaling, Sync
+from surefoot.jobs.overrides import Overrides, apply
 from surefoot.jobs.search import EarlyStopping, Range, Search
 from surefoot.jobs.section import Section
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, StartFrom, Workers
 
-MAX_SPEC_BYTES = 128 * 1024
 _MOST_PROBLEMS = 20
-_SHORTHANDS = {"start_from": "job", "sync": "method"}
 _SECTIONS: dict[document.Path, type[Section]] = {
     (): JobSpec,
     ("workers",): Workers,
@@ -47,35 +48,57 @@ class SpecError(ValueError):
         return "\n".join(f"{field}: {message}" for field, message in self.problems)
 
 
-def parse_spec(text: str | bytes, overrides: Sequence[str] = ()) -> JobSpec:
-    """Read YAML or JSON. Each override is `key=value` or `section.key=value`."""
-    if len(text) > MAX_SPEC_BYTES:
-        raise SpecError(Problem("spec", f"is larger than {MAX_SPEC_BYTES // 1024} KiB"))
+def parse_spec(text: str | bytes, overrides: Overrides = ()) -> JobSpec:
+    """Read YAML or JSON."""
+    _check_size(text)
     try:
-        if isinstance(text, bytes):
-            text = text.decode(json.detect_encoding(text))
-        data = document.load(text.removeprefix("\ufeff"), _is_text, 2 * MAX_SPEC_BYTES)
-        if not isinstance(data, dict | None):
-            raise SpecError(Problem("spec", "must be a mapping, such as `entrypoint: train.py`"))
-    except UnicodeDecodeError as error:
-        message = f"byte {error.start} is not valid {error.encoding}; save the file as UTF-8"
-        raise SpecError(Problem("spec", message)) from None
+        data = document.load(text)
     except document.DocumentError as error:
         raise SpecError(Problem(_field(error.path), str(error))) from None
+    if not isinstance(data, dict | None):
+        raise SpecError(Problem("spec", "must be a mapping, such as `entrypoint: train.py`"))
     return validate_spec(data or {}, overrides)
 
 
-def validate_spec(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> JobSpec:
-    """Overrides come before defaults, some of which depend on what else is given."""
+def validate_spec(data: Mapping[str, Any], overrides: Overrides = ()) -> JobSpec:
+    """For a new job. Overrides come before defaults, some of which depend on what else is given."""
     data = dict(data)
     try:
-        for override in overrides:
-            _apply(override, data)
-        return JobSpec.model_validate(data)
+        apply(overrides, data)
     except document.DocumentError as error:
         raise SpecError(Problem(_field(error.path), str(error))) from None
+    spec = revalidate(data)
+    try:
+        entrypoint.check(spec.entrypoint)
+    except ValueError as error:
+        raise SpecError(Problem("entrypoint", str(error))) from None
+    _refuse_masks(spec)
+    return spec
+
+
+def revalidate(data: Mapping[str, Any]) -> JobSpec:
+    """For a spec that the server has changed, without the rules on how a new one is typed."""
+    try:
+        spec = JobSpec.model_validate(data)
     except ValidationError as error:
         raise SpecError(*describe(error.errors())) from None
+    _check_size(dump_spec(spec), " once its defaults are written out")
+    return spec
+
+
+def _check_size(text: str | bytes, when: str = "") -> None:
+    if len(text if isinstance(text, bytes) else text.encode(errors="replace")) > MAX_SPEC_BYTES:
+        raise SpecError(Problem("spec", f"is larger than {MAX_SPEC_BYTES // 1024} KiB{when}"))
+
+
+def _refuse_masks(spec: JobSpec) -> None:
+    """A spec that the server has shown may lack its credentials."""
+    fields = [f"env.{name}" for name, value in spec.env.items() if value == MASK]
+    for name, value in spec.model_dump(mode="json").items():
+        fields += [name] * (MASK in passwords_in(json.dumps(value)))
+    if fields:
+        message = f"holds {MASK} in place of a value that was hidden; put the value back"
+        raise SpecError(*(Problem(field, message) for field in fields[:_MOST_PROBLEMS]))
 
 
 def dump_spec(spec: JobSpec) -> str:
@@ -115,47 +138,3 @@ def _unknown_key(path: document.Path) -> str:
 
 def _field(path: document.Path) -> str:
     return ".".join(path)[:200] or "spec"
-
-
-def _is_text(path: document.Path) -> bool:
-    """Where `3.10`, `007` and `no` are text, whatever they look like."""
-    match path:
-        case ("name" | "entrypoint" | "secrets" | "pip" | "start_from", *_):
-            return True
-        case ("search", "metric"):
-            return True
-        case ("env", _) | ("resources", "accelerator") | ("resources", "labels", _):
-            return True
-    return False
-
-
-def _apply(override: str, data: dict[str, Any]) -> None:
-    key, equals, text = override.partition("=")
-    path = tuple(key.strip().split("."))
-    if not equals or not all(path):
-        raise SpecError(Problem("--set", f"{override[:80]!r} is not of the form key=value"))
-    for free in (("env",), ("resources", "labels")):  # whose keys may hold dots
-        if path[: len(free)] == free and len(path) > len(free):
-            path = (*free, ".".join(path[len(free) :]))
-
-    value: Any
-    if _is_text(path) and path[0] in ("env", "name", "entrypoint"):
-        value = text
-    elif text.startswith(("[", "{", '"', "'")):
-        value = document.load(text, _is_text, MAX_SPEC_BYTES, at=path)
-    elif _is_text(path) and document.typed(text) is not None:
-        value = text
-    else:
-        value = document.typed(text)
-
-    if path[0] == "workers" and "workers" in data:
-        data["workers"] = Workers.spelled_out(data["workers"])
-    if path[0] in _SHORTHANDS and isinstance(data.get(path[0]), str):
-        data[path[0]] = {_SHORTHANDS[path[0]]: data[path[0]]}
-    for depth, name in enumerate(path[:-1], start=1):
-        section = {} if data.get(name) is None else data[name]
-        if not isinstance(section, dict):
-            raise SpecError(Problem(_field(path), f"{_field(path[:depth])} is not a mapping"))
-        data[name] = dict(section)  # a copy, since it may be the caller's
-        data = data[name]
-    data[path[-1]] = value

@@ -4,9 +4,12 @@ The controller starts a supervisor with a `Launch`, then calls `sync(Orders) -> 
 over. Both describe a whole state and not a change, so a lost or repeated call does no harm.
 """
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from surefoot import credentials
 from surefoot.jobs.spec import JobSpec
 
 Stop = Literal["checkpoint", "cancel"]
@@ -28,6 +31,11 @@ class Launch:
     breakpoints: tuple[int, ...] = ()  # steps to wait before, until `Orders.released` reaches them
     # If the last supervisor was lost: how many seconds ago, and after how many steps.
     lost: tuple[float, int] | None = None
+
+    def masker(self) -> Callable[[str], str]:
+        """Hides every credential that the job's processes are given on this node."""
+        inherited = credentials.in_environment({**os.environ, **self.worker_env})
+        return credentials.masker([*self.secrets.values(), *self.spec.credentials, *inherited])
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,7 @@ class Event:
     | recovered | seconds, steps_redone |
     | resumed | checkpoint |
     | checkpoint | name, bytes, seconds |
+    | packages | versions |
     | checkpoint_invalid, storage_failed, storage_recovered, warning | |
     """
 

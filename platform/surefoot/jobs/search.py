@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from surefoot.jobs.section import Section
-from surefoot.jobs.values import MAX_DEPTH, Line, NotBool, any_case, plain_data
+from surefoot.jobs.values import MAX_DEPTH, Line, NotBool, any_case, keys_for, plain_data
 
 MAX_TRIALS = 1000
 MAX_PARAMS = 64
@@ -174,7 +174,7 @@ def with_values(params: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
     """A dotted name reaches into nested params, unless a param has that very name."""
     result = deepcopy(dict(params))
     for name, value in values.items():
-        *path, last = [name] if name in params else name.split(".")
+        *path, last = keys_for(params, name.split("."))
         if len(path) >= MAX_DEPTH or not all([*path, last]):
             raise ValueError(f"{name[:80]} is not the name of a param")
         section = result

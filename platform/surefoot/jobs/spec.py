@@ -1,13 +1,13 @@
 """What a job asks for. `surefoot.jobs.parsing` reads one from YAML or JSON."""
 
 import math
-import posixpath
 import re
-import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from surefoot import credentials
+from surefoot.jobs.entrypoint import Entrypoint
 from surefoot.jobs.methods import Scaling, Sync, conflict
 from surefoot.jobs.search import Search, with_values
 from surefoot.jobs.section import Section
@@ -133,13 +133,14 @@ class JobSpec(Section):
     search: Search | None = None
 
     @property
-    def script(self) -> str:
-        """The script's path within the uploaded code."""
-        return posixpath.normpath(_words(self.entrypoint)[0])
+    def command(self) -> Entrypoint:
+        return Entrypoint.parse(self.entrypoint)
 
     @property
-    def arguments(self) -> list[str]:
-        return _words(self.entrypoint)[1:]
+    def credentials(self) -> list[str]:
+        """Those that the spec itself holds: under `env`, or in a URL."""
+        elsewhere = self.model_dump_json(include={"entrypoint", "pip", "params"})
+        return credentials.in_environment(self.env) + credentials.in_variable("", elsewhere)
 
     @model_validator(mode="before")
     @classmethod
@@ -151,13 +152,7 @@ class JobSpec(Section):
     @field_validator("entrypoint")
     @classmethod
     def _names_a_script(cls, entrypoint: str) -> str:
-        if re.match(r"\s*(python[0-9.]*\s+)?\S*\\", entrypoint):
-            raise ValueError("write the script's path with forward slashes")
-        words = _words(entrypoint)
-        if not words or not words[0].endswith(".py"):
-            raise ValueError("must start with a .py script, as in: train.py --width 256")
-        if posixpath.normpath(words[0]).startswith(("/", "../")):
-            raise ValueError("the script's path must be relative, and inside the uploaded code")
+        Entrypoint.parse(entrypoint)
         return entrypoint.strip()
 
     @field_validator("secrets")
@@ -182,11 +177,6 @@ class JobSpec(Section):
         return search
 
 
-def _words(entrypoint: str) -> list[str]:
-    words = shlex.split(entrypoint.replace("\\\n", " "))
-    return words[1:] if words and re.fullmatch(r"python[0-9.]*", words[0]) else words
-
-
 def _default_name(entrypoint: str) -> str:
-    stem = posixpath.basename(_words(entrypoint)[0]).removesuffix(".py")
-    return "".join(filter(str.isprintable, stem))[:200].strip() or "job"
+    name = Entrypoint.parse(entrypoint).name
+    return "".join(filter(str.isprintable, name))[:200].strip() or "job"

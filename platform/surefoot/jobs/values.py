@@ -2,11 +2,15 @@
 
 import math
 import re
+import unicodedata
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 MAX_DEPTH = 24
+# What comes along with text from a page, and looks like a space or like nothing.
+INVISIBLE = "\xa0\xad\u2000-\u200b\u200e\u200f\u202f\u205f\u2060\u3000\ufeff"
 _YEAR = 365 * 86400
 _UNITS = {
     **dict.fromkeys(["ms"], 0.001),
@@ -17,6 +21,22 @@ _UNITS = {
     **dict.fromkeys(["w", "week", "weeks"], 7 * 86400.0),
 }
 _AMOUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}) ?([a-z]{1,7}) ?")
+
+
+def name_of(character: str) -> str:
+    return f"a {unicodedata.name(character, 'character').lower()} (U+{ord(character):04X})"
+
+
+def keys_for(data: Any, parts: Sequence[str]) -> list[str]:
+    """The keys that a dotted name leads along. One that is there, dots and all, is taken whole."""
+    keys, start = [], 0
+    while start < len(parts):
+        here = data if isinstance(data, dict) else {}
+        ends = range(min(len(parts), start + MAX_DEPTH), start, -1)
+        end = next((end for end in ends if ".".join(parts[start:end]) in here), start + 1)
+        keys.append(".".join(parts[start:end]))
+        data, start = here.get(keys[-1]), end
+    return keys
 
 
 def _storable(text: str) -> str:

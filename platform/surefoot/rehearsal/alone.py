@@ -7,6 +7,7 @@ from pathlib import Path
 from surefoot.gpus import UnusableGpu
 from surefoot.jobs.spec import JobSpec
 from surefoot.training.script import describe_failure, run_script
+from surefoot.workers.code import enter
 from surefoot.workers.process import keep_freed_memory
 
 
@@ -28,10 +29,10 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
         return 1
     setup.configure_torch()
     session = LocalSession(setup)
-    os.chdir(code)
+    import_paths = enter(spec, code)
     try:
         with hosting(session):
-            run_script(Path(spec.script), spec.arguments)
+            run_script(spec.command, import_paths)
             session.settle()
     except Exception as error:
         print(describe_failure(error)[1], end="", file=sys.stderr)

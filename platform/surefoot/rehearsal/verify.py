@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from surefoot.checkpoints import catalog
-from surefoot.client.packing import pack
+from surefoot.client.packing import LOCAL_LIMITS, pack
 from surefoot.gpus import UnusableGpu
 from surefoot.jobs.reports import Event, Launch, Report
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Workers
@@ -16,7 +16,6 @@ from surefoot.rehearsal.stage import FINAL, LocalAttempt, Stage
 from surefoot.storage import Storage
 
 STEPS = 16  # four shortened epochs
-_LIMITS = {"max_files": 100_000, "max_unpacked_bytes": 4 << 30, "max_upload_bytes": 4 << 30}
 _ADVICE = (
     "Something that training depends on is not restored for a worker that joins or resumes. Keep "
     "plain values, such as a rate or a counter, in run.state, and give schedulers, scalers and "
@@ -54,7 +53,7 @@ def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
 
         def launch(name: str, breakpoints: tuple[int, ...]) -> Launch:
             with Storage(folder).job(name).create(catalog.CODE) as archive:
-                pack(code, spec.script, archive, _LIMITS)
+                pack(code, spec.command, archive, LOCAL_LIMITS)
             secrets = {name: os.environ[name] for name in spec.secrets}
             rehearsed = spec.model_copy(update=changes)
             return Launch(name, 1, rehearsed, folder, "~/.cache/surefoot", secrets, {}, breakpoints)

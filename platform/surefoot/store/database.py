@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,13 @@ class Database:
 
 
 def _open_sqlite(url: URL) -> Engine:
-    Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = Path(str(url.database))
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not path.exists():  # SQLite gives its other files the same mode
+        path.touch(0o600)
+    for file in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
+        with suppress(FileNotFoundError, PermissionError):  # not there, or another user's
+            file.chmod(0o600)
     # With isolation_level=None the driver leaves BEGIN to `read` and `write`.
     options = {"timeout": 30, "isolation_level": None}
     engine = create_engine(url, connect_args=options, max_overflow=-1, hide_parameters=True)
@@ -90,7 +96,7 @@ def _open_sqlite(url: URL) -> Engine:
         connection.create_function("lower", 1, str.lower, deterministic=True)
 
     # Changing the journal mode does not wait for other connections: it fails.
-    with FileLock(f"{url.database}.lock"), engine.connect() as connection:
+    with FileLock(f"{path}.lock", mode=0o600), engine.connect() as connection:
         connection.exec_driver_sql("PRAGMA journal_mode = WAL")
     return engine
 

@@ -105,7 +105,7 @@ class Keeper:
             return False
         job, mine = self._job, f"{self._launch.attempt:05}"
         if not self._claimed:
-            if not job.exists(catalog.CODE):
+            if not catalog.is_present(job):
                 return self._shut(Unshared(job.url))
             job.write(f"attempts/{mine}", str(time.time()).encode())
             self._claimed = True

@@ -1,28 +1,46 @@
 """Running a user's script as `python` would."""
 
+import importlib.util
 import sys
 import traceback
 import types
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from surefoot.jobs.entrypoint import Entrypoint
 from surefoot.training.errors import TrainingError
 
 _LIBRARY = str(Path(__file__).parents[1])
 
 
-def run_script(script: Path, arguments: Sequence[str]) -> None:
+def run_script(command: Entrypoint, import_paths: Sequence[str]) -> None:
     """Runs it as `__main__`, and leaves it so: its objects are still in use when it has ended."""
-    main = types.ModuleType("__main__")
-    main.__file__ = str(script.resolve())
+    main, script = types.ModuleType("__main__"), Path(command.target)
     sys.modules["__main__"] = main
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
+    sys.argv = [command.target, *command.arguments]
+    sys.path[:0] = [
+        str(Path.cwd() if command.is_module else script.resolve().parent),
+        *import_paths,
+    ]
     try:
+        if command.is_module:
+            main.__spec__ = found = _find(command.target)
+            main.__package__, main.__loader__ = found.parent, found.loader
+            sys.argv[0] = str(script := Path(found.origin or ""))
+        main.__file__ = str(script.resolve())
         exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), vars(main))
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise
+
+
+def _find(name: str) -> ModuleSpec:
+    """Imports the packages above it, as `python -m` does."""
+    found = importlib.util.find_spec(name)
+    if found is None:
+        raise TrainingError(f"entrypoint: No module named {name!r}")
+    return found if found.submodule_search_locations is None else _find(f"{name}.__main__")
 
 
 def describe_failure(error: BaseException) -> tuple[str, str]:

@@ -3,13 +3,12 @@
 import codecs
 import fcntl
 import os
-import re
 import select
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from surefoot.jobs.reports import LogLine
@@ -20,16 +19,6 @@ LINE_LIMIT = 8192  # characters; a longer line is split
 RATE, BURST = 500, 20_000
 TAIL = 100  # the end of a flood is kept too, since it may say why the script ended
 _PIPE_BYTES, _READ_BYTES = 1 << 20, 1 << 16
-
-
-def masker(secrets: Iterable[str]) -> Callable[[str], str]:
-    """Hides each secret, and each line of one that has several."""
-    parts = {line.strip() for secret in secrets for line in secret.splitlines() if line.strip()}
-    forms = {form for part in parts for form in (part, repr(part)[1:-1])}
-    if not forms:
-        return lambda text: text
-    pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
-    return lambda text: pattern.sub("***", text)
 
 
 def _cost(line: str) -> int:

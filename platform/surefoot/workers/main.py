@@ -2,25 +2,22 @@
 
 import atexit
 import errno
-import io
 import os
 import signal
 import threading
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from surefoot import gpus
-from surefoot.checkpoints import catalog
+from surefoot.jobs.left_out import LeftOut
 from surefoot.jobs.reports import Launch
-from surefoot.storage import NotShared, Storage
+from surefoot.storage import NotShared
 from surefoot.supervision import messages as m
 from surefoot.training.pulse import Pulse
 from surefoot.training.script import describe_failure
-from surefoot.workers import process
-from surefoot.workers.capture import Capture, masker
+from surefoot.workers import code, process
+from surefoot.workers.capture import Capture
 from surefoot.workers.link import Link, Wire
 from surefoot.workers.vitals import Vitals
 
@@ -49,9 +46,12 @@ class Worker:
         self.folder = process.isolate()
         self.link = Link(host.wire, name, min(_BEAT_EVERY, launch.spec.heartbeat_timeout / 4))
         self.pulse = Pulse()
-        self.mask = masker(launch.secrets.values())
+        self.mask = launch.masker()
         self.vitals = Vitals(self.pulse, self.mask)
         self.capture = Capture(self.link, self.mask)
+        self._own_path = os.environ.get("PYTHONPATH", "")
+        self.import_paths: list[str] = []
+        self._left_out = LeftOut({})
         self.joining = True  # until then, an error here says nothing about the job
         self.before_exit: list[Callable[[], object]] = []
 
@@ -98,20 +98,19 @@ class Worker:
         signal.signal(signal.SIGTERM, handle)
 
     def _fetch_code(self) -> None:
-        job = Storage(self.launch.storage_url).job(self.launch.job_id)
-        try:
-            archive = job.read(catalog.CODE)
-        except FileNotFoundError:
-            raise NotShared("This node", job.url) from None
-        except Exception as error:
-            raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
-        code = self.folder / "code"
-        with zipfile.ZipFile(io.BytesIO(archive)) as files:
-            for member in files.infolist():
-                path = Path(files.extract(member, code))
-                if member.external_attr >> 16 & 0o100:
-                    path.chmod(0o755)
-        os.chdir(code)
+        fetched = code.Code.fetch(self.launch)
+        fetched.unpack(self.folder / "code")
+        self._left_out = fetched.left_out
+        self.import_paths = code.enter(self.launch.spec, self.folder / "code")
+
+    @property
+    def own_env(self) -> dict[str, str]:
+        """For Surefoot's own programs, whose imports the job's modules must not shadow."""
+        return os.environ | {"PYTHONPATH": self._own_path}
+
+    def explain(self, error: str) -> str:
+        """With the rule that left a file out of the upload, if the error is about that file."""
+        return self._left_out.explain(error, self.folder / "code")
 
     def _report(self, error: BaseException) -> None:
         summary, traceback = describe_failure(error)
@@ -130,7 +129,7 @@ class Worker:
         print(traceback, end="")
         self.capture.flush()
         self.link.flush()  # with a beat, which says how many steps were finished
-        summary, traceback = self.mask(summary), self.mask(traceback)
+        summary, traceback = self.mask(self.explain(summary)), self.mask(traceback)
         self.link.send(m.Failed(summary, traceback, blame, self.joining))
 
     def _exit(self) -> NoReturn:

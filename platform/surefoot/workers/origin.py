@@ -21,13 +21,14 @@ class Origin:
     metrics: list[list[object]] = field(default_factory=list)
 
 
-def find_origin(job: Storage, spec: JobSpec) -> Origin:
+def find_origin(storage: Storage, job_id: str, spec: JobSpec) -> Origin:
+    job = storage.job(job_id)
     invalid: list[str] = []
     for found in catalog.committed(job):
         try:
             if isinstance(found, catalog.InvalidCheckpoint):
                 raise found
-            origin = _read(job, found.folder, found)
+            origin = _read(job, job, found.folder, found)
             metrics = catalog.read_file(
                 job, f"{found.folder}/{catalog.METRICS}", found.files[catalog.METRICS]
             )
@@ -48,7 +49,8 @@ def find_origin(job: Storage, spec: JobSpec) -> Origin:
         )
     if spec.start_from is None:
         return Origin(invalid=_half_written(job, ""))
-    origin = _read(job, catalog.START, catalog.read_manifest(job, catalog.START))
+    inputs = catalog.inputs_of(storage, job_id)
+    origin = _read(job, inputs, catalog.START, catalog.read_manifest(inputs, catalog.START))
     if spec.start_from.only is not None:
         return Origin(origin.snapshot, spec.start_from.only)
     assert origin.snapshot is not None
@@ -65,14 +67,13 @@ def _half_written(job: Storage, after: str) -> tuple[str, ...]:
 
 
 def _check_present(job: Storage) -> None:
-    """A lost mount looks like an empty folder, which must not pass for a job's lack of files."""
-    if not job.exists(catalog.CODE):
+    if not catalog.is_present(job):
         raise FileNotFoundError(f"the job's files are no longer at {job.url}")
 
 
-def _read(job: Storage, folder: str, manifest: catalog.Manifest) -> Origin:
+def _read(job: Storage, holder: Storage, folder: str, manifest: catalog.Manifest) -> Origin:
     for name, artifact in manifest.artifacts.items():
         if not job.exists(artifact.location):
             raise catalog.InvalidCheckpoint(f"{folder} lacks the output file {name}")
-    snapshot = Snapshot.read(job, folder, manifest)
+    snapshot = Snapshot.read(holder, folder, manifest)
     return Origin(snapshot, step=manifest.step, artifacts=manifest.artifacts)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from surefoot.gpus import UnusableGpu
@@ -23,6 +24,7 @@ from surefoot.workers.main import FAULTY_MACHINE, Worker
 _POLL = 0.05
 _LISTING_PATIENCE = 10.0  # seconds for the supervisor to store a listing, before pruning is put off
 _MISSES_TO_WARN = 3
+_STORE_SERVER = "surefoot.workers.store_server"
 _TRY_GPU = "from surefoot.training.devices import open_gpu; open_gpu()"
 
 
@@ -32,7 +34,7 @@ def serve(worker: Worker) -> NoReturn:
         worker.link.handlers[kind] = orders.put
     worker.pulse.activity = "parked"  # this thread's stack says nothing about the script
     if worker.needs_real_gpu:
-        _require_gpu()
+        _require_gpu(worker)
     worker.link.send(m.Ready())
     while True:
         if rank.child is None or not orders.empty():
@@ -71,6 +73,7 @@ class _Rank:
         self._ended.set()
         self._worker.capture.flush()
         faulty = "CUDA" in exit.error and any(sign in exit.error for sign in FAULTY_MACHINE)
+        exit = replace(exit, error=self._worker.explain(exit.error))
         self._link.send(m.Failed(exit.error, exit.output, "node") if faulty else exit)
 
     def _muster(self, generation: int) -> None:
@@ -80,9 +83,10 @@ class _Rank:
         except Exception as error:  # each kind of storage has errors of its own
             raise OSError(errno.EIO, f"The job's files cannot be fetched: {error}") from error
         self._port.close()
-        self._port = socket.socket()
-        self._port.bind(("", 0))  # held until the script starts, so that no other job is given it
-        address, port = self._worker.host.address, self._port.getsockname()[1]
+        address = self._worker.host.address
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._port = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        port = self._port.getsockname()[1]
         self._link.send(m.Mustered(generation, address, port))
 
     def _spawn(self, order: m.Spawn) -> None:
@@ -90,16 +94,22 @@ class _Rank:
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | socket_settings(worker.host.address)
         fixed = {
             "ROLE_NAME": "default",
-            "TORCHELASTIC_USE_AGENT_STORE": "False",  # so rank 0 serves the store at MASTER_PORT
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_ERROR_FILE": str(worker.folder / f"error-{order.generation}.json"),
             "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
             "SUREFOOT_CHECKPOINT_DIR": str(self._folder.path),
             "SUREFOOT_PARAMS": json.dumps(spec.params),
         }
         env = defaults | dict(os.environ) | fixed | order.env
-        arguments = [word.replace("${local_rank}", env["LOCAL_RANK"]) for word in spec.arguments]
-        self._port.close()
-        self.child = Child(order.generation, [spec.script, *arguments], env)
+        words = [
+            word.replace("${local_rank}", env["LOCAL_RANK"]) for word in spec.command.for_python
+        ]
+        with self._port as port:
+            if env["RANK"] == "0":  # it ends with the script, as all this worker's children do
+                command = [sys.executable, "-P", "-m", _STORE_SERVER, str(port.fileno())]
+                quiet = worker.own_env | {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # it shares the job's log
+                subprocess.Popen(command, pass_fds=[port.fileno()], env=quiet)
+        self.child = Child(order.generation, words, env)
         worker.vitals.more_usage, worker.joining = self.child.usage, False
         self._ended = threading.Event()
         # The script's steps cannot be seen from here, so `every_steps` gets the usual timer.
@@ -142,9 +152,10 @@ class _Rank:
         return None
 
 
-def _require_gpu() -> None:
+def _require_gpu(worker: Worker) -> None:
     """Most scripts fall back to the CPU by themselves, and say nothing."""
-    tried = subprocess.run([sys.executable, "-P", "-c", _TRY_GPU], capture_output=True, text=True)
+    command = [sys.executable, "-P", "-c", _TRY_GPU]
+    tried = subprocess.run(command, capture_output=True, text=True, env=worker.own_env)
     if tried.returncode:
         error = last_traceback(tried.stderr)[0].removeprefix("surefoot.gpus.UnusableGpu: ")
         raise UnusableGpu(error or f"torch ended with {tried.returncode} as it opened the GPU.")

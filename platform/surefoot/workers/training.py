@@ -50,7 +50,7 @@ def train(worker: "Worker") -> None:
     worker.before_exit.append(partial(session.chores.saver.finish, spec.step_timeout))
     try:
         with hosting(session):
-            run_script(Path(spec.script), spec.arguments)
+            run_script(spec.command, worker.import_paths)
             worker.before_exit.append(atexit._run_exitfuncs)
             worker.capture.flush()
             session.finish()
@@ -64,7 +64,7 @@ def train(worker: "Worker") -> None:
 def _origin(worker: "Worker") -> Origin:
     launch = worker.launch
     try:
-        origin = find_origin(Storage(launch.storage_url).job(launch.job_id), launch.spec)
+        origin = find_origin(Storage(launch.storage_url), launch.job_id, launch.spec)
     except ValueError:
         raise
     except Exception as error:
