@@ -34,5 +34,6 @@ def test_the_demo_runs_from_an_installed_copy(tmp_path, source):
     assert _call(python, "-c", "import surefoot; print(surefoot)", cwd=tmp_path).count(site) == 1
 
     said = _call(home / "bin" / "surefoot", "demo", "--steps", "500", cwd=tmp_path)
-    assert "SIGKILL" in said and "0 steps redone" in said and "/signin#token=" in said
+    assert "SIGKILL" in said and "0 steps redone" in said
+    assert "the token is in" in said and "#token=" not in said
     assert said.endswith("The weights are identical, bit for bit.\n")

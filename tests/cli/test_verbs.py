@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from surefoot import Client
 from surefoot.jobs.reports import LogLine, MetricPoint, WorkerInfo
+from surefoot_api.demo import show
 from tests.support.folders import write
 from tests.support.verbs import as_json, cli
 
@@ -185,3 +187,10 @@ def test_export_and_the_dashboard_link(api, tmp_path, monkeypatch):
     assert "tfevents" in events.name and b"accuracy" in events.read_bytes()
     link = f"{api.url}/signin#token={api.settings.home_token()}&next=/jobs/{job}\n"
     assert cli("dashboard", "train").stdout == link
+
+
+def test_the_demos_link_holds_the_token_only_on_a_terminal(api, api_home, monkeypatch):
+    token = api.settings.home_token()
+    assert token not in show._link(Client(), "/jobs/a", api_home)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert show._link(Client(), "/jobs/a", api_home).endswith(f"#token={token}&next=/jobs/a")

@@ -1,13 +1,17 @@
 """Real pip, on wheels and repositories made here."""
 
 import subprocess
+import threading
+from base64 import b64encode
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from surefoot.workers import packages
 from surefoot.workers.code import Code
 from surefoot.workers.requirements import NotInstalled
-from tests.support.folders import commit, make_wheel
+from tests.support.folders import commit, git, make_wheel
 from tests.support.layouts import OFFLINE, PYPROJECT
 from tests.support.service import zip_of
 
@@ -17,10 +21,28 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def install(tmp_path):
     def install(*lines, node="a", files=None, versions=None, **env):
-        env = OFFLINE | {"PIP_FIND_LINKS": str(tmp_path)} | env
+        env = OFFLINE | {"PIP_FIND_LINKS": str(tmp_path), "no_proxy": "127.0.0.1"} | env
         return packages.install(tmp_path / node, lines, env, Code(zip_of(files or {})), versions)
 
     return install
+
+
+@pytest.fixture
+def private_repository(tmp_path):
+    """The URL of the folder `repository`, with the password that its server asks for."""
+
+    class Guarded(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.headers["Authorization"] == f"Basic {b64encode(b'me:hunter2').decode()}":
+                return super().do_GET()
+            self.send_response(401)
+            self.send_header("WWW-Authenticate", "Basic")
+            return self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Guarded, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://me:hunter2@127.0.0.1:{server.server_port}/repository/.git"
+        server.shutdown()
 
 
 def version_of(name, installed):
@@ -47,14 +69,15 @@ def test_a_project_is_installed_anew_when_its_code_changes(install):
         assert version_of("mynet", install(".", files=files)) == version
 
 
-def test_a_later_node_gets_the_first_ones_versions(install, tmp_path):
+def test_a_later_node_gets_the_first_ones_versions(install, tmp_path, private_repository):
     def release(version):
         make_wheel(tmp_path, "codec", version)
         make_wheel(tmp_path, "vision", version, "codec")
         files = {"pyproject.toml": PYPROJECT, "mynet.py": f"__version__ = {version!r}"}
-        return commit(tmp_path / "repository", files)
+        git(commit(tmp_path / "repository", files), "update-server-info")
 
-    lines = "vision", f"git+file://{release('1.0')}@main"
+    lines = "vision", f"git+{private_repository}@main"
+    release("1.0")
     first = install(*lines)
     release("2.0")
     names = ("vision", "codec", "mynet")
@@ -62,7 +85,7 @@ def test_a_later_node_gets_the_first_ones_versions(install, tmp_path):
     assert [version_of(name, newest) for name in names] == ["2.0"] * 3
     later = install(*lines, node="b", versions=first.versions)
     assert [version_of(name, later) for name in names] == ["1.0"] * 3
-    assert later.versions == first.versions
+    assert later.versions == first.versions and "hunter2" not in str(later.versions)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def show(steps: int, keep: bool) -> int:
         try:
             with _server(folder / "home") as client:
                 job = client.submit(spec, overrides=[length])
-                link = f"{sign_in_link(client.url, client.token)}&next=/jobs/{job['id']}"
+                link = _link(client, f"/jobs/{job['id']}", folder / "home")
                 _console.print(f"Submitted a small transformer over REST. Watch it at\n{link}\n")
                 job = _upset(client, job, steps)
                 _summarise(client, job, folder)
@@ -55,6 +55,12 @@ def show(steps: int, keep: bool) -> int:
             print(f"Error: {error}", file=sys.stderr)
             return 1
     return 0 if same else 1
+
+
+def _link(client: Client, page: str, home: Path) -> str:
+    if sys.stdout.isatty():
+        return f"{sign_in_link(client.url, client.token)}&next={page}"
+    return f"{client.url}{page} (the token is in {home / TOKEN_FILE})"  # and not in a log
 
 
 @contextmanager

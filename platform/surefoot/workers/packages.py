@@ -64,6 +64,11 @@ def install(
         if (found := _versions_in(folder)) is None:
             try:
                 found = _build(folder, lines, env, code, versions or {})
+                # A constraint cannot hold a branch at its commit.
+                if moved := _moved_branches(found, versions or {}):
+                    urls = map(wanted.with_login, moved.values())
+                    _pip(folder, env, "--no-deps", "--force-reinstall", *urls)
+                    found |= moved
             except NotInstalled as error:
                 cause = code.left_out.explain(error.cause, folder / "code")
                 raise NotInstalled(cause, error.output) from None
@@ -99,12 +104,11 @@ def _build(
     (folder / "constraints.txt").write_text("".join(pins))
     said = _pip(folder, env, "--requirement", _LIST, "--constraint", "../constraints.txt")
     found = {_canonical(name): _public(it) for name, it in _SATISFIED.findall(said)}
-    found |= _own_versions(packages)
-    # A constraint cannot hold a branch at its commit.
-    moved = {n: it for n, it in versions.items() if "://" in it and found.get(n, it) != it}
-    if moved:
-        _pip(folder, env, "--no-deps", "--force-reinstall", *moved.values())
-    return dict(sorted((found | moved).items()))
+    return dict(sorted((found | _own_versions(packages)).items()))
+
+
+def _moved_branches(found: Versions, wanted: Versions) -> Versions:
+    return {name: it for name, it in wanted.items() if "://" in it and found.get(name, it) != it}
 
 
 def _own_versions(packages: Path) -> Versions:

@@ -41,6 +41,12 @@ class Requirements:
         found.use_code |= _settings_name_files(env)
         return found
 
+    def with_login(self, url: str) -> str:
+        """pip records a repository's URL without the name and password that it was given."""
+        repository = re.escape(url.partition("://")[2].rpartition("@")[0])
+        given = re.search(rf"://[^\s/]+@(?={repository})", "\n".join(self.lines))
+        return url.replace("://", given[0], 1) if given else url
+
     def _add(
         self, lines: Sequence[str], env: Mapping[str, str], code: Code, within: tuple[str, ...]
     ) -> None:
