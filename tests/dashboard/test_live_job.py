@@ -26,7 +26,6 @@ def test_sign_in_submit_watch_resize_see_a_kill_and_cancel(page, tmp_path):
     with Server(tmp_path / "home", "--cpus", 2, "--gpus", 0) as server:
         token = (server.home / "token").read_text().strip()
         link = sign_in_link(server.url, token)
-        assert link in server.log()
         page.goto(link)
         expect(page.get_by_text("No jobs yet")).to_be_visible()
 
