@@ -1,5 +1,6 @@
 """What this machine has by way of GPUs, as far as that can be told without torch."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -27,6 +28,17 @@ def present() -> bool:
         and (card / "class").read_text().startswith(_DISPLAY_CONTROLLER)
         for card in _ROOT.glob("sys/bus/pci/devices/*")
     )
+
+
+def ruled_out() -> bool:
+    """No card shows, nor is there a driver's library through which a hidden one could be used."""
+    if present():
+        return False
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return True
+    return False
 
 
 def describe_driver() -> str:

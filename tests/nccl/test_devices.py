@@ -1,5 +1,7 @@
 """`devices` on the real `torch.cuda`, which the fake GPU has to stand in for."""
 
+import ctypes.util
+import os
 import socket
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from surefoot import gpus
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training import devices
 from surefoot.training.seeding import reseed
@@ -87,3 +90,13 @@ def test_a_state_passes_from_gpu_to_gpu_along_a_chain(ranks, monkeypatch, room):
     for parts, on_gpu, tensors in ranks.each(ranks.connect(3), act)[1:]:
         assert (parts, on_gpu) == ({"step": 7}, [room, False])
         torch.testing.assert_close(tensors, [large, small], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("driver", [True, False])
+def test_dynamo_is_imported_before_the_fork_only_where_there_is_no_driver(driver):
+    if not driver and (gpus.present() or ctypes.util.find_library("cuda")):
+        pytest.skip("this machine has a GPU or its driver")
+    program = "import sys, surefoot.workers.warm; print('torch._dynamo' in sys.modules)"
+    env = os.environ if driver else os.environ | {"LD_PRELOAD": ""}
+    said = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    assert said == f"{not driver}\n"
