@@ -8,7 +8,7 @@ import psutil
 
 
 def socket_settings(address: str) -> dict[str, str]:
-    """Defaults for the environment. None if no interface has this address."""
+    """Defaults for the environment. Empty if no interface has this address."""
     for name, own in psutil.net_if_addrs().items():
         if any(each.address == address for each in own):
             # Without the "=", NCCL would take eth10 for eth1 too.

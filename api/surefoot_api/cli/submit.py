@@ -74,8 +74,7 @@ def _list_files(spec: "JobSpec", code: Path, as_json: bool) -> None:
     else:
         size = code.stat().st_size
         chosen = Selection(code.parent, {code.name: (code, size)}, size=size)
-    sizes = {name: size for name, (_, size) in chosen.files.items()}
-    reasons = {name: reason.text for name, reason in chosen.left_out.items()}
+    sizes, reasons = chosen.sizes(), chosen.reasons()
     if as_json:
         output.show_json({"files": sizes, "left_out": reasons})
     else:

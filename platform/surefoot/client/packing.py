@@ -29,7 +29,7 @@ def pack(
         raise _too_large(f"{chosen.folder} holds", limits["max_unpacked_bytes"], chosen)
     check_entrypoint(chosen, entrypoint)
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
-        packed.comment = _left_out(chosen).as_comment()
+        packed.comment = LeftOut(chosen.reasons()).as_comment()
         for name, (path, _) in chosen.files.items():
             try:
                 packed.write(path, name)
@@ -44,18 +44,14 @@ def check_entrypoint(chosen: Selection, entrypoint: Entrypoint) -> None:
     """A module that is not here may be installed, so only one that stays behind is refused."""
     if not any(path in chosen.files for path in entrypoint.files):
         for path in entrypoint.files:
-            if (chosen.folder / path).is_file() and (why := _left_out(chosen).why(path)):
+            if (chosen.folder / path).is_file() and (why := LeftOut(chosen.reasons()).why(path)):
                 raise ClientError(f"entrypoint: {why}")
         if not entrypoint.is_module:
             raise ClientError(f"entrypoint: {entrypoint.target} is not in {chosen.folder}")
 
 
-def _left_out(chosen: Selection) -> LeftOut:
-    return LeftOut({name: reason.text for name, reason in chosen.left_out.items()})
-
-
 def _too_large(what: str, limit: int, chosen: Selection) -> ClientError:
-    sizes = {name: size for name, (_, size) in chosen.files.items()}
+    sizes = chosen.sizes()
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
     listed = ", ".join(f"{name} ({sizes[name] / 2**20:.1f} MiB)" for name in largest)
     return ClientError(

@@ -48,9 +48,15 @@ class Selection:
     left_out: dict[str, Reason] = field(default_factory=dict)
     size: int = 0
 
+    def sizes(self) -> dict[str, int]:
+        return {name: size for name, (_, size) in self.files.items()}
+
+    def reasons(self) -> dict[str, str]:
+        return {name: reason.text for name, reason in self.left_out.items()}
+
     def summary(self) -> str:
         sizes = Counter[str]()
-        for name, (_, size) in self.files.items():
+        for name, size in self.sizes().items():
             top, slash, _ = name.partition("/")
             if slash:
                 sizes[f"{top}/"] += size
