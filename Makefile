@@ -65,7 +65,7 @@ test-oldest: $(OLDEST)/.installed $(STUB)
 # Installs nothing, so that it needs no network. DEVICE=cpu runs the same at a small size.
 DEVICE ?= cuda
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
-FROM_SOURCE := PYTHONPATH=$(CURDIR)/platform:$(CURDIR)/actors$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON)
+FROM_SOURCE := PYTHONPATH=$(CURDIR)/platform:$(CURDIR)/actors:$(CURDIR)/harness$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON)
 GPU_PYTEST := $(FROM_SOURCE) -m pytest --device $(DEVICE) -m 'not slow' --durations 5
 
 test-gpu:

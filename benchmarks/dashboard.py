@@ -17,9 +17,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from surefoot.jobs.parsing import parse_spec
-from surefoot.jobs.reports import Event, MetricPoint
+from surefoot.protocol.reports import Event, MetricPoint
 from surefoot.store.jobs import create_job
-from surefoot_dashboard.link import sign_in_link
+from surefoot_dashboard.sign_in_url import sign_in_link
 from tests.support.browser import chromium
 from tests.support.service import Api
 

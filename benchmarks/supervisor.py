@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from surefoot.checkpoints import catalog
-from surefoot.jobs.reports import Launch, Orders
 from surefoot.jobs.spec import JobSpec
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch, Orders
 from surefoot.storage import Storage
-from surefoot.supervision import messages as m
 from surefoot.supervision.supervisor import TICK, Supervisor
-from surefoot.training.transport import Transport
+from surefoot.training.comm.transport import Transport
 
 PER_NODE = 8
 SYNCS_PER_SECOND, BEAT_EVERY = 1, 0.5

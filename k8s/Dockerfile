@@ -25,6 +25,7 @@ COPY platform /tmp/source/platform
 COPY actors /tmp/source/actors
 COPY api /tmp/source/api
 COPY dashboard /tmp/source/dashboard
+COPY harness /tmp/source/harness
 COPY examples/demo /tmp/source/examples/demo
 RUN pip install --no-cache-dir --constraint /tmp/constraints.txt '/tmp/source[postgres,s3]' \
     && rm -rf /tmp/source

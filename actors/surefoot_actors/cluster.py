@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from surefoot.gpus import LOGICAL, describe_driver, present
 from surefoot.scheduling.model import Amount
-from surefoot_actors.controller.picture import RayNode
+from surefoot_actors.controller.cluster_snapshot import RayNode
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from ray.util.collective import types
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
 
+from surefoot.training.comm.transport import Transport
 from surefoot.training.devices import CPU
-from surefoot.training.transport import Transport
 
 BACKEND = "SUREFOOT"
 

@@ -12,12 +12,12 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from surefoot.checkpoints import catalog
-from surefoot.jobs.reports import Launch
+from surefoot.protocol.reports import Launch
 from surefoot.storage import NotShared, Storage
 from surefoot.workers import packages, process
 from surefoot.workers.code import Code
 from surefoot.workers.requirements import NotInstalled
-from surefoot_actors import nursery
+from surefoot_actors import forkserver
 
 # Read as torch and its libraries load, which for a forked worker was before it had a job.
 _READ_ON_IMPORT = (
@@ -43,7 +43,7 @@ def worker_environment(launch: Launch, python: Path | None = None) -> dict[str, 
         and not any(name.startswith(_READ_ON_IMPORT) for name in spec.env)
     ):
         # Nodes of one cluster run one image, so these paths hold on each.
-        command = [sys.executable, "-P", nursery.__file__, str(spec.resources.threads)]
+        command = [sys.executable, "-P", forkserver.__file__, str(spec.resources.threads)]
         environment["py_executable"] = shlex.join(command)
     return environment
 

@@ -10,8 +10,8 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from surefoot.jobs.reports import Launch
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
 from surefoot.supervision.actions import Cause
 from surefoot.workers.packages import Versions
 from surefoot.workers.requirements import NotInstalled

@@ -6,8 +6,8 @@ import traceback
 
 import ray
 
-from surefoot.jobs.reports import Launch, Orders, Report
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch, Orders, Report
 from surefoot.supervision.supervisor import Supervisor
 from surefoot.workers.packages import Versions
 from surefoot.workers.requirements import NotInstalled

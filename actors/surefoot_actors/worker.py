@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
-from surefoot.jobs.reports import Launch
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
 from surefoot.workers import process
-from surefoot.workers.main import Host, Worker
+from surefoot.workers.worker import Host, Worker
 
 if TYPE_CHECKING:
-    from surefoot.training.transport import Transport
+    from surefoot.training.comm.transport import Transport
 
 
 class _RayWire:

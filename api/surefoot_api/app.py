@@ -9,6 +9,7 @@ from fastapi.security import HTTPBearer
 
 from surefoot.settings import ServerSettings
 from surefoot_api import monitoring, problems
+from surefoot_api.cookies import Sessions
 from surefoot_api.guard import PREFIX, Guard
 from surefoot_api.headers import BrowserRules
 from surefoot_api.routes import (
@@ -18,12 +19,11 @@ from surefoot_api.routes import (
     files,
     jobs,
     records,
-    session,
+    sign_in,
     sweeps,
     tokens,
 )
 from surefoot_api.service import Service
-from surefoot_api.sessions import Sessions
 from surefoot_dashboard import pages
 
 _PROBLEM = {"schema": {"$ref": "#/components/schemas/ProblemDocument"}}
@@ -72,7 +72,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
 
     # `Guard` checks the token. This dependency only tells the API docs to ask for one.
     api = APIRouter(prefix=PREFIX, dependencies=[Depends(HTTPBearer(auto_error=False))])
-    for module in (jobs, records, charts, exports, files, sweeps, cluster, tokens, session):
+    for module in (jobs, records, charts, exports, files, sweeps, cluster, tokens, sign_in):
         api.include_router(module.router)
     app.include_router(api)
     for router in (cluster.probes, monitoring.router, pages.router):

@@ -12,10 +12,10 @@ from surefoot.store.tokens import Role
 from surefoot_api import monitoring, problems
 from surefoot_api.archives import upload_too_large
 from surefoot_api.auth import authenticate, presented_token
+from surefoot_api.cookies import Sessions
 from surefoot_api.service import Service
-from surefoot_api.sessions import Sessions
-from surefoot_dashboard.link import SIGN_IN_PATH
 from surefoot_dashboard.pages import STATIC_PREFIX
+from surefoot_dashboard.sign_in_url import SIGN_IN_PATH
 
 PREFIX = "/api/v1"
 PUBLIC_PATHS = {"/healthz", "/readyz", "/docs", "/openapi.json", SIGN_IN_PATH}

@@ -11,9 +11,9 @@ from pydantic_core import to_json
 
 from surefoot.checkpoints.catalog import StoredFile
 from surefoot.credentials import mask_urls
-from surefoot.jobs.reports import WorkerInfo
 from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import State, Wanted
+from surefoot.protocol.reports import WorkerInfo
 from surefoot.store import jobs
 from surefoot.store.metrics import Series
 from surefoot.store.tokens import Identity, Role

@@ -18,8 +18,8 @@ from surefoot.home import TOKEN_FILE, URL_FILE, write_url
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot_api.app import create_app
-from surefoot_api.keeper import Keeper, Refused
-from surefoot_dashboard.link import sign_in_link
+from surefoot_api.controller_process import Keeper, Refused
+from surefoot_dashboard.sign_in_url import sign_in_link
 
 log = logging.getLogger(__name__)
 

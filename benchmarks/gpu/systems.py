@@ -10,9 +10,9 @@ from pathlib import Path
 
 from surefoot.checkpoints import catalog
 from surefoot.interfaces import socket_settings
-from surefoot.jobs.reports import Launch
 from surefoot.jobs.spec import JobSpec
-from surefoot.rehearsal.stage import LocalAttempt, Stage
+from surefoot.local_runner.runner import LocalAttempt, Stage
+from surefoot.protocol.reports import Launch
 from surefoot.storage import Storage
 
 HERE = Path(__file__).parent

@@ -3,7 +3,7 @@
 from statistics import fmean, median
 
 from benchmarks.methods.jobs import is_quick, metrics
-from surefoot.training.pace import Pace
+from surefoot.training.batch_scaling import Pace
 
 _SETTLED = 20  # steps
 

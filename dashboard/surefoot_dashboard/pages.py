@@ -11,8 +11,8 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse, HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from surefoot_dashboard.link import SIGN_IN_PATH
 from surefoot_dashboard.reference import describe
+from surefoot_dashboard.sign_in_url import SIGN_IN_PATH
 
 STATIC_PREFIX = "/static/"
 router = APIRouter(include_in_schema=False)

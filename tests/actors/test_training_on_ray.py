@@ -55,10 +55,10 @@ def test_a_grow_a_kill_and_a_shrink_change_no_bit(ray, tmp_path, digest):
 FAULTS = """
 from surefoot.checkpoints import catalog
 from surefoot.training.errors import Interrupted
-from surefoot.training.team import Team
-from surefoot.training.transport import Transport
-from surefoot.workers import elastic
-from surefoot.workers.state_transfer import StateTransfer
+from surefoot.training.comm.group import Team
+from surefoot.training.comm.transport import Transport
+from surefoot.workers.elastic import group
+from surefoot.workers.elastic.state_transfer import StateTransfer
 
 def at(index):
     return "step" in globals() and step.index == index

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from surefoot import credentials
-from surefoot.jobs.reports import Event
+from surefoot.protocol.reports import Event
 from surefoot.store.jobs import get_job
 from tests.support.service import Api
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from tests.support.service import Api
 
 pytest_plugins = ["tests.support.servers", "tests.support.service"]

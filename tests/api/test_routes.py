@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from surefoot.jobs.reports import MetricPoint, WorkerInfo
+from surefoot.protocol.reports import MetricPoint, WorkerInfo
 from tests.support.service import Api
 
 pytest_plugins = ["tests.support.servers", "tests.support.service"]

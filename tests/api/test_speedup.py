@@ -3,10 +3,10 @@ import math
 import pytest
 
 from surefoot import Client
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from surefoot.scheduling.steptime import SERIES, Sample
 from surefoot.store.control import read_job
-from surefoot_actors.controller.picture import History, job_to_schedule
+from surefoot_actors.controller.cluster_snapshot import History, job_to_schedule
 from tests.support.verbs import as_json, cli
 
 pytest_plugins = ["tests.support.service"]

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from tests.support.service import Api
 
 pytest_plugins = ["tests.support.servers", "tests.support.service"]

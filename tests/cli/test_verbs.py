@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from surefoot import Client
-from surefoot.jobs.reports import LogLine, MetricPoint, WorkerInfo
+from surefoot.protocol.reports import LogLine, MetricPoint, WorkerInfo
 from surefoot_api.demo import show
 from tests.support.folders import write
 from tests.support.verbs import as_json, cli

@@ -5,7 +5,7 @@ import pytest
 
 from surefoot import Client
 from surefoot.client import ApiError, ClientError, Unreachable
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from tests.support.folders import write
 from tests.support.service import SCRIPT, Api
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from surefoot.store.metrics import POINT
 from surefoot_dashboard.curves import thin, window
 from tests.support.service import Api

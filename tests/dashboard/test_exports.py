@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefoot.jobs.parsing import parse_spec
-from surefoot.jobs.reports import Event, MetricPoint, WorkerInfo
+from surefoot.protocol.reports import Event, MetricPoint, WorkerInfo
 from surefoot_dashboard import exports
 from tests.support.service import Api
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from surefoot_dashboard.link import sign_in_link
+from surefoot_dashboard.sign_in_url import sign_in_link
 from tests.support import paced
 from tests.support.browser import until_drawn
 from tests.support.clusters import Server

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from surefoot.jobs.reports import Event, MetricPoint, WorkerInfo
+from surefoot.protocol.reports import Event, MetricPoint, WorkerInfo
 from surefoot.scheduling import view
 from surefoot.store.snapshots import write_snapshot
-from surefoot_dashboard.link import sign_in_link
+from surefoot_dashboard.sign_in_url import sign_in_link
 from tests.support.browser import until_drawn
 from tests.support.service import SCRIPT, Api
 

@@ -4,8 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-from surefoot_api import sessions
-from surefoot_api.sessions import PROOF_HEADER
+from surefoot_api import cookies
+from surefoot_api.cookies import PROOF_HEADER
 from tests.support.service import Api
 
 pytest_plugins = ["tests.support.service"]
@@ -54,7 +54,7 @@ def test_a_session_outlasts_a_restart_but_not_its_lifetime(api, monkeypatch):
     api.stop()
     api.start(api.port)
     assert browser.get("/jobs").status_code == 200
-    monkeypatch.setattr(sessions, "LIFETIME", -1)
+    monkeypatch.setattr(cookies, "LIFETIME", -1)
     assert browser.get("/jobs").status_code == 401
 
 

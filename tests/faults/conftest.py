@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from surefoot_actors.soak.nodes import RayCluster
+from surefoot_harness.ray_cluster import RayCluster
 from tests.support import mlp
 from tests.support.jobs import Job, run
 from tests.support.ray_attempts import RayDriver

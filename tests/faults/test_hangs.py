@@ -16,7 +16,7 @@ HEARTBEAT = 3
 # Before step 4 a test may write a node's name into MARKS/cut.
 BLOCKING = """
 import pathlib, threading
-from surefoot.training.transport import Pending, Transport
+from surefoot.training.comm.transport import Pending, Transport
 
 def forever(*_):
     threading.Event().wait()

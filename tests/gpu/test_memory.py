@@ -5,7 +5,7 @@ from tests.support.jobs import run
 
 REGROUPING = """
 import psutil
-from surefoot.training.transport import Transport
+from surefoot.training.comm.transport import Transport
 model = nn.Linear(1024, 1024)  # 8 MiB, in float64
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 run.track(model=model, opt=opt)

@@ -11,7 +11,7 @@ pytest.importorskip("ray")
 
 @pytest.mark.ray
 def test_the_demo_trains_through_a_grow_a_kill_and_a_shrink_on_ray(tmp_path):
-    from surefoot_actors.soak.nodes import RayCluster
+    from surefoot_harness.ray_cluster import RayCluster
 
     with RayCluster(devices.ray_node_env(), cpus=4, gpus=2) as cluster:
         ray = RayDriver(cluster, cluster.head.id)

@@ -10,8 +10,8 @@ from tests.support.jobs import Job, run
 # have a transfer running that can never end.
 STRIKE = """
 import signal
-from surefoot.training import buckets
-from surefoot.training.transport import Transport
+from surefoot.training.gradients import buckets
+from surefoot.training.comm.transport import Transport
 buckets.BUCKET_BYTES = 64
 
 def strike_after(name):

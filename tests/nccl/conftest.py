@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from surefoot.training.comm.transport import Transport
 from surefoot.training.errors import Interrupted
-from surefoot.training.transport import Transport
 from tests.support.waiting import until
 
 if "libcuda" not in os.environ.get("LD_PRELOAD", ""):

@@ -12,8 +12,8 @@ import torch
 from surefoot import gpus
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training import devices
-from surefoot.training.seeding import reseed
-from surefoot.workers.state_transfer import StateTransfer
+from surefoot.training.data.seeding import reseed
+from surefoot.workers.elastic.state_transfer import StateTransfer
 
 GPU = torch.device("cuda", 0)
 OPEN = """
@@ -96,7 +96,7 @@ def test_a_state_passes_from_gpu_to_gpu_along_a_chain(ranks, monkeypatch, room):
 def test_dynamo_is_imported_before_the_fork_only_where_there_is_no_driver(driver):
     if not driver and (gpus.present() or ctypes.util.find_library("cuda")):
         pytest.skip("this machine has a GPU or its driver")
-    program = "import sys, surefoot.workers.warm; print('torch._dynamo' in sys.modules)"
+    program = "import sys, surefoot.workers.prewarm; print('torch._dynamo' in sys.modules)"
     env = os.environ if driver else os.environ | {"LD_PRELOAD": ""}
     said = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
     assert said == f"{not driver}\n"

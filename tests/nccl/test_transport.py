@@ -7,9 +7,9 @@ import psutil
 import pytest
 import torch
 
-from surefoot.training import nccl
+from surefoot.training.comm import nccl
+from surefoot.training.comm.transport import Pending, Transport
 from surefoot.training.errors import Interrupted
-from surefoot.training.transport import Pending, Transport
 from tests.support.waiting import until
 
 SYSTEM_ERROR, REMOTE_ERROR, IN_PROGRESS = 2, 6, 7

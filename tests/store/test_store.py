@@ -6,8 +6,8 @@ import pytest
 from sqlalchemy import func, select
 
 from surefoot.jobs.parsing import validate_spec
-from surefoot.jobs.reports import Event, LogLine, MetricPoint, WorkerInfo
 from surefoot.jobs.states import IllegalTransition, State, Wanted
+from surefoot.protocol.reports import Event, LogLine, MetricPoint, WorkerInfo
 from surefoot.store import jobs, steering, tables
 from surefoot.store.database import Database
 from surefoot.store.listing import BadCursor, list_jobs

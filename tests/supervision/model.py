@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
 
 STATELESS = -1
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from surefoot.jobs.reports import Event, LogLine, MetricPoint
+from surefoot.protocol.reports import Event, LogLine, MetricPoint
 from surefoot.supervision.backlog import LOG_BYTES, Backlog
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from surefoot.jobs.reports import Launch, Orders
 from surefoot.jobs.spec import JobSpec
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch, Orders
 from surefoot.supervision.actions import Kill, Tell
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import Status

@@ -4,9 +4,9 @@ from collections import Counter
 from itertools import count
 from random import Random
 
-from surefoot.jobs.reports import Launch, Orders
 from surefoot.jobs.spec import JobSpec
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch, Orders
 from surefoot.supervision.actions import OWN_DOING, Kill, Send, Start, Tell
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import Status

@@ -16,7 +16,7 @@ import httpx2
 import psutil
 
 from surefoot import Client
-from surefoot_actors.soak.nodes import (  # noqa: F401  (tests import these from here)
+from surefoot_harness.ray_cluster import (  # noqa: F401  (tests import these from here)
     RayCluster,
     RayNode,
     alive,

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from surefoot import gpus
-from surefoot.rehearsal.stage import LocalAttempt
+from surefoot.local_runner.runner import LocalAttempt
 
 chosen = "cpu"
 

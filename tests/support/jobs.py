@@ -8,9 +8,9 @@ import zipfile
 import torch
 
 from surefoot.checkpoints import catalog
-from surefoot.jobs.reports import Event, Launch, LogLine, MetricPoint
 from surefoot.jobs.spec import JobSpec
-from surefoot.rehearsal.stage import Stage
+from surefoot.local_runner.runner import Stage
+from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint
 from surefoot.storage import Storage
 from tests.support import devices
 

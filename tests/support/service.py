@@ -19,8 +19,8 @@ import uvicorn
 
 from surefoot.checkpoints import catalog
 from surefoot.home import write_url
-from surefoot.jobs.reports import LogLine
 from surefoot.jobs.states import State
+from surefoot.protocol.reports import LogLine
 from surefoot.scheduling.view import ClusterView, NodeView
 from surefoot.settings import ServerSettings
 from surefoot.store.jobs import change_state, get_job

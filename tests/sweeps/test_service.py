@@ -12,7 +12,7 @@ import pytest
 from surefoot import Client
 from surefoot.checkpoints import catalog
 from surefoot.client import ClientError
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from surefoot_api import sweeping
 from tests.support.service import SCRIPT, Api
 from tests.support.verbs import as_json, cli

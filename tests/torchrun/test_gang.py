@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from surefoot.jobs.reports import Launch
 from surefoot.jobs.spec import JobSpec
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
 from surefoot.supervision.actions import Send, Start, Tell
 from surefoot.supervision.gang import MAX_RESTARTS, Gang
 

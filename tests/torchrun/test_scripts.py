@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from surefoot.checkpoints import catalog
-from surefoot.rehearsal.stage import LocalAttempt
+from surefoot.local_runner.runner import LocalAttempt
 from surefoot.storage import Storage
 from tests.support.clusters import alive, until
 from tests.support.jobs import Job, run

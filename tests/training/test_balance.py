@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from surefoot.training.balance import Balance, deal
+from surefoot.training.comm.balance import Balance, deal
 from tests.support.cases import REGRESSION, script
 from tests.support.jobs import Job, run
 

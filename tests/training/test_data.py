@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from surefoot.training.data.order import Shuffle
 from surefoot.training.nested import copy_to
-from surefoot.training.order import Shuffle
 from tests.support.cases import check, failure, script
 from tests.support.jobs import Job, run
 

@@ -96,7 +96,7 @@ def test_a_script_may_make_the_gpu_torchs_default_device(tmp_path):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_bfloat16_model_holds_no_float32_sums_outside_backward(tmp_path, workers, exact):
     train = """
-    from surefoot.training import buckets
+    from surefoot.training.gradients import buckets
     buckets.BUCKET_BYTES = 1 << 16
     model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(16)))
     run.track(model=model.bfloat16())

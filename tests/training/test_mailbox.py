@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from surefoot.training.comm.mailbox import CAPACITY, Mailbox
 from surefoot.training.errors import Interrupted
-from surefoot.training.mailbox import CAPACITY, Mailbox
 
 
 def connected(size):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from surefoot.training.noise import Noise
+from surefoot.training.gradients.noise import Noise
 from tests.support.cases import (
     REGRESSION,
     assert_close,

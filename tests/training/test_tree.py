@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from surefoot.training import tree
+from surefoot.training.gradients import tree
 
 
 def bracket(left, right):

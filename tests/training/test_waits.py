@@ -67,7 +67,7 @@ def test_a_step_waits_as_often_for_many_micro_batches_as_for_few(tmp_path, setup
 
 def test_batch_norms_statistics_do_not_travel_through_the_host(tmp_path):
     watching = """
-    from surefoot.training.transport import Transport
+    from surefoot.training.comm.transport import Transport
     gather, sizes = Transport.all_gather, {True: [0], False: [0]}
     Transport.all_gather = lambda *it: sizes[it[2].is_cpu].append(it[2].nbytes) or gather(*it)
     result = lambda: (max(sizes[True]), max(sizes[False]))

@@ -8,7 +8,7 @@ import pytest
 
 from surefoot import gpus
 from surefoot.jobs.spec import JobSpec
-from surefoot.rehearsal.verify import verify
+from surefoot.local_runner.verify import verify
 from surefoot.supervision import roster
 from tests.support import mlp
 from tests.support.jobs import FAULTS, Job

@@ -50,7 +50,7 @@ def test_it_goes_from_gpu_to_gpu_and_to_newcomers_alone(tmp_path, room):
 def test_a_newcomer_that_has_it_passes_it_on_when_the_source_dies(tmp_path):
     dying = """
     import time
-    from surefoot.workers.state_transfer import StateTransfer
+    from surefoot.workers.elastic.state_transfer import StateTransfer
     receive, report = StateTransfer.receive, lambda: None
     marked = lambda name: os.path.exists(os.path.join(os.environ["MARKS"], name))
 

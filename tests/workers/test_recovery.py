@@ -63,8 +63,8 @@ def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tm
     """Its peers have finished that step, and one of them dies, so that the ranks change."""
     missing = """
     from surefoot.training.errors import Interrupted
-    from surefoot.workers import elastic
-    gather = elastic.gather_bytes
+    from surefoot.workers.elastic import group
+    gather = group.gather_bytes
 
     def gather_and_miss(group, size, data):
         found = gather(group, size, data)
@@ -73,7 +73,7 @@ def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tm
                 raise Interrupted("the last transfer failed here only")
         return found
 
-    elastic.gather_bytes = gather_and_miss
+    group.gather_bytes = gather_and_miss
     """
     dying = MIXED + "    if run.is_leader and run._session.team.size == 3: die_once()\n"
     spec = {"device": "fake", "exact": True}
@@ -85,7 +85,7 @@ def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tm
 
 def test_the_old_group_is_aborted_however_late_the_links_handler_runs(tmp_path):
     train = """
-    from surefoot.supervision.messages import Plan
+    from surefoot.protocol.messages import Plan
     team, groups = run._session.team, set()
     del run._session._link.handlers[Plan]
     run.track(model=model)

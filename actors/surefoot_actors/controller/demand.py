@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from surefoot.scheduling.model import Allocation, Shape
-from surefoot_actors.controller.picture import RayNode
+from surefoot_actors.controller.cluster_snapshot import RayNode
 
 MOST_PLACEHOLDERS = 1000  # the rest of the demand shows as these are met
 _NODE_ID_LABEL = "ray.io/node-id"

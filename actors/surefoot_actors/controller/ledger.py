@@ -9,8 +9,8 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import InterfaceError, InternalError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from surefoot.jobs.reports import Event, Launch, Record
 from surefoot.jobs.states import ACTIVE, State
+from surefoot.protocol.reports import Event, Launch, Record
 from surefoot.scheduling.model import Allocation
 from surefoot.scheduling.reasons import count
 from surefoot.scheduling.view import ClusterView
@@ -22,7 +22,7 @@ from surefoot.store.jobs import change_state, update_job
 from surefoot.store.records import append_records
 from surefoot.store.snapshots import write_snapshot
 from surefoot.store.vault import UnreadableSecrets, Vault
-from surefoot_actors.controller.verdicts import Verdict, sentences
+from surefoot_actors.controller.transitions import Verdict, sentences
 
 log = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from surefoot.jobs.reports import Orders
 from surefoot.jobs.states import ACTIVE, State
+from surefoot.protocol.reports import Orders
 from surefoot.scheduling.model import Allocation, Snapshot
 from surefoot.scheduling.scheduler import schedule
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.store.control import Lease, OpenJob
 from surefoot_actors import cluster
-from surefoot_actors.controller import picture, verdicts
+from surefoot_actors.controller import cluster_snapshot, transitions
+from surefoot_actors.controller.cluster_snapshot import History, RayNode
 from surefoot_actors.controller.demand import Demand
 from surefoot_actors.controller.ledger import Ledger
-from surefoot_actors.controller.link import Answer, Link, Lost, Supervisors
-from surefoot_actors.controller.picture import History, RayNode
-from surefoot_actors.controller.verdicts import Halt, Verdict
+from surefoot_actors.controller.supervisor_handle import Answer, Link, Lost, Supervisors
+from surefoot_actors.controller.transitions import Halt, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Controller:
         self._supervisors = Supervisors(lease.installation, wake)
         self._links: dict[str, Link] = {}
         self._history: defaultdict[str, History] = defaultdict(History)
-        self._strangers, self._demand = picture.Strangers(), Demand()
+        self._strangers, self._demand = cluster_snapshot.Strangers(), Demand()
         self._nodes: list[RayNode] = []
         self._head: RayNode | None = None
         self._allocations: dict[str, Allocation] = {}
@@ -98,7 +98,7 @@ class Controller:
         link = self._links.get(job.row.id)
         # An adopted job that has not been heard from yet gets the benefit of the doubt.
         has_run = link is None or link.has_run or job.row.state == State.RUNNING
-        return verdicts.halt(job, time.time(), has_run=has_run, closing=self._ending())
+        return transitions.halt(job, time.time(), has_run=has_run, closing=self._ending())
 
     def _match_links(self) -> bool:
         """End the supervisors of jobs that are over, and adopt those of active jobs."""
@@ -156,11 +156,11 @@ class Controller:
             return None  # a commit that seemed to fail went through, so these records are stored
         allocation = self._allocations.get(job.row.id)
         remark = allocation.reason if allocation and not allocation.satisfied else None
-        return verdicts.after_report(job, answer.report, time.time(), self._halt(job), remark)
+        return transitions.after_report(job, answer.report, time.time(), self._halt(job), remark)
 
     def _lose(self, job_id: str, attempt: int, cause: str, *, blame: bool) -> None:
         def decide(job: OpenJob) -> Verdict:
-            return verdicts.after_loss(job, time.time(), self._halt(job), cause, blame=blame)
+            return transitions.after_loss(job, time.time(), self._halt(job), cause, blame=blame)
 
         self._ledger.settle(job_id, attempt, decide)
 
@@ -168,7 +168,9 @@ class Controller:
         now, jobs = time.time(), dict(self._ledger.jobs)
         self._history = defaultdict(History, {job_id: self._history[job_id] for job_id in jobs})
         asking = [
-            picture.job_to_schedule(job, self._history[job_id], stopping=bool(self._halt(job)))
+            cluster_snapshot.job_to_schedule(
+                job, self._history[job_id], stopping=bool(self._halt(job))
+            )
             for job_id, job in jobs.items()
             if not self._ending() or job.row.state in ACTIVE
         ]
@@ -216,7 +218,7 @@ class Controller:
         return pause
 
     def _publish(self) -> None:
-        view = picture.cluster_view(
+        view = cluster_snapshot.cluster_view(
             time.time(),
             self._nodes,
             self._ledger.jobs,

@@ -16,7 +16,7 @@ from surefoot.settings import ServerSettings
 from surefoot.store.control import Lease, LeaseLost
 from surefoot.store.database import Database
 from surefoot_actors import cluster
-from surefoot_actors.controller import warmth
+from surefoot_actors.controller import prewarm
 from surefoot_actors.controller.ledger import OUTAGE, Ledger
 from surefoot_actors.controller.loop import Controller
 from surefoot_actors.controller.watch import Watch
@@ -67,7 +67,7 @@ def run(
     try:
         if _wait_for(lease, stop):
             if not address:
-                warmth.warm_workers(settings.default_cpu)
+                prewarm.warm_workers(settings.default_cpu)
             ledger = Ledger(database, lease, settings)
             controller = Controller(ledger, lease, tuning, watch.news.set)
             _turn_until(stop, watch.news, ledger, controller, embedded=not address)
@@ -141,7 +141,7 @@ def _turn_until(
                 down_since = None
             pause = controller.turn()
             if embedded and was_running and not controller.running and not controller.closing:
-                warmth.warm_supervisor()
+                prewarm.warm_supervisor()
             was_running = controller.running
             time.sleep(LEAST_PAUSE)
             news.wait(pause - LEAST_PAUSE)

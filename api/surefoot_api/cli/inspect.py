@@ -191,7 +191,7 @@ def dashboard(
     job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Open at this job.")] = None,
 ) -> None:
     """Print a link that signs a browser in. It holds your token, so keep it to yourself."""
-    from surefoot_dashboard.link import sign_in_link
+    from surefoot_dashboard.sign_in_url import sign_in_link
 
     with connect() as client:
         page = f"&next=/jobs/{client.job(job)['id']}" if job else ""

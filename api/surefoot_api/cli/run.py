@@ -16,6 +16,6 @@ def run(
     """Run a job here, in one process, as the cluster would: the same params, seed and threads."""
     spec = read_spec(spec_file, overrides)
     enter_environment(spec, spec_file.parent)
-    from surefoot.rehearsal.alone import run_alone
+    from surefoot.local_runner.alone import run_alone
 
     raise typer.Exit(run_alone(spec, spec_file.parent, output))

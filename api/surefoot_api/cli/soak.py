@@ -17,5 +17,5 @@ def soak(
 ) -> None:
     """Throw random faults at jobs on a private local cluster, and check every job's digest."""
     # It runs Ray, which this package never imports.
-    command = [sys.executable, "-P", "-m", "surefoot_actors.soak"]
+    command = [sys.executable, "-P", "-m", "surefoot_harness.soak"]
     os.execv(sys.executable, [*command, str(faults), str(seed), str(nodes), *(only or ())])

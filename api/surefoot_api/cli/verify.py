@@ -11,7 +11,7 @@ def verify(spec_file: SpecFile, overrides: Overrides = None) -> None:
     if spec.pip:
         enter_environment(spec, spec_file.parent)
     from surefoot.client.errors import ClientError
-    from surefoot.rehearsal import verify as rehearsal
+    from surefoot.local_runner import verify as rehearsal
 
     try:
         verdict = rehearsal.verify(spec, spec_file.parent, typer.echo)

@@ -20,7 +20,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from surefoot.client import Client, ClientError
 from surefoot.home import TOKEN_FILE, URL_FILE
 from surefoot.jobs.states import FINISHED
-from surefoot_dashboard.link import sign_in_link
+from surefoot_dashboard.sign_in_url import sign_in_link
 
 Job = dict[str, Any]
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import httpx2
 
 from surefoot.client import downloads
+from surefoot.client.connection import Json, Outage, Session, segment
 from surefoot.client.errors import ClientError, Unreachable
-from surefoot.client.session import Json, Outage, Session, segment
 from surefoot.client.sweeps import SweepMethods, only_match
 from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
 from surefoot.jobs.overrides import Overrides

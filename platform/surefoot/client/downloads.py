@@ -5,8 +5,8 @@ import uuid
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
+from surefoot.client.connection import Json, Session
 from surefoot.client.errors import ClientError
-from surefoot.client.session import Json, Session
 
 
 def select(wanted: list[str], available: list[str]) -> list[str]:

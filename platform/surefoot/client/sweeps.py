@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from surefoot.client.connection import Json, Session, segment
 from surefoot.client.errors import ClientError
-from surefoot.client.session import Json, Session, segment
 from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
 from surefoot.jobs.overrides import Overrides
 

@@ -13,9 +13,9 @@ from urllib.parse import quote
 
 import httpx2
 
+from surefoot.client.connection import Json, Session
 from surefoot.client.errors import ClientError, Unreachable
 from surefoot.client.packing import pack
-from surefoot.client.session import Json, Session
 from surefoot.jobs.overrides import Overrides
 from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, validate_spec
 from surefoot.jobs.spec import JobSpec

@@ -4,7 +4,7 @@ Nothing is remembered between calls. Room is planned as if leaving workers had g
 over only once they have, so the same decision is made again until it can be carried out.
 """
 
-from surefoot.scheduling import reasons, spare
+from surefoot.scheduling import fair_share, reasons
 from surefoot.scheduling.admission import admit_all
 from surefoot.scheduling.model import Allocation, Snapshot
 from surefoot.scheduling.plan import Claim, Plan
@@ -14,10 +14,10 @@ def schedule(snapshot: Snapshot) -> dict[str, Allocation]:
     """By job id, with queued jobs in the order of the queue. Jobs that are stopping get none."""
     plan = Plan(snapshot)
     served = admit_all(plan)
-    spare.grow(plan)
-    spare.even_out(plan)
-    spare.ask_for_more(plan)
-    spare.trim(plan)
+    fair_share.grow(plan)
+    fair_share.even_out(plan)
+    fair_share.ask_for_more(plan)
+    fair_share.trim(plan)
     in_turn = dict.fromkeys([*served, *plan.claims])
     return {c.job.id: _allocation(plan, c) for c in in_turn if c.job.status != "stopping"}
 
@@ -83,7 +83,7 @@ def _why_no_more(plan: Plan, claim: Claim, size: int) -> str:
         return f"it waits for nodes for {claim.demand} more"
     if claim.barred:
         return f"it avoids {reasons.count(len(claim.barred), 'node')} where its workers failed"
-    if spare.is_settling(plan, claim):
+    if fair_share.is_settling(plan, claim):
         return "it has just given workers to another job"
     if (rung := claim.ladder.above(size)[0]) > size + 1:
         return f"it would take {rung} to shorten its step, and the cluster cannot spare so many"

@@ -7,9 +7,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Table, delete, func, insert, or_, select, update
 
-from surefoot.jobs.reports import Event, WorkerInfo
 from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import ACTIVE, FINISHED, NEXT, IllegalTransition, State, Wanted
+from surefoot.protocol.reports import Event, WorkerInfo
 from surefoot.store.columns import AnyText
 from surefoot.store.records import append_records
 from surefoot.store.tables import jobs, sweeps

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sqlalchemy import Connection, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
-from surefoot.jobs.reports import MetricPoint
+from surefoot.protocol.reports import MetricPoint
 from surefoot.store.columns import storable
 from surefoot.store.tables import metrics
 

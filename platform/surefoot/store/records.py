@@ -6,8 +6,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
-from surefoot.jobs.reports import Event, LogLine, MetricPoint, Record
 from surefoot.jobs.states import ACTIVE
+from surefoot.protocol.reports import Event, LogLine, MetricPoint, Record
 from surefoot.settings import DEFAULT_LOG_BYTES
 from surefoot.store.columns import storable
 from surefoot.store.metrics import latest_values, write_points

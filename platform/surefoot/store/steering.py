@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from surefoot.jobs.reports import Event
 from surefoot.jobs.spec import Resources, Workers
 from surefoot.jobs.states import ACTIVE, FINISHED, IllegalTransition, State, Wanted
+from surefoot.protocol.reports import Event
 from surefoot.store.jobs import Job, change_state, delete_job, get_job, update_job
 from surefoot.store.records import append_records
 

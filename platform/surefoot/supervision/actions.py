@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from surefoot.supervision.messages import Message
+from surefoot.protocol.messages import Message
 
 # Why a worker was lost. "faulty" is an error that points at its machine, such as a failing GPU.
 Cause = Literal["crashed", "memory", "stuck", "node", "faulty", "silent", "unreachable", "refused"]

@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from itertools import islice
 
-from surefoot.jobs.reports import Event, LogLine, MetricPoint, Record
+from surefoot.protocol.reports import Event, LogLine, MetricPoint, Record
 
 BATCH = 5000
 # Each kind has its own room, so that a flood of lines pushes out no metric. Events always fit.

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from surefoot.jobs.spec import JobSpec
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
 from surefoot.supervision.actions import Cause
 from surefoot.supervision.roster import Status, Worker
 

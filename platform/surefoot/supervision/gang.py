@@ -9,8 +9,8 @@ from typing import Literal
 
 from fsspec.utils import get_protocol
 
-from surefoot.jobs.reports import Launch
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
 from surefoot.supervision import ranks
 from surefoot.supervision.actions import OWN_DOING, Cause, Outcome
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine

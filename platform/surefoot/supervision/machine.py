@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-from surefoot.jobs.reports import Launch, Orders
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch, Orders
 from surefoot.supervision.actions import Action, Cause, Outcome
 from surefoot.supervision.deadlines import Deadlines
+from surefoot.supervision.failure_policy import Setbacks
 from surefoot.supervision.roster import Roster, Status, Worker
-from surefoot.supervision.setbacks import Setbacks
 
 ABRUPT_GRACE = 3.0  # seconds for a worker to hand in its last lines when nothing else is owed
 

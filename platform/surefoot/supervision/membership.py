@@ -4,13 +4,13 @@ A member leaves a generation only for the next one, or for good. Newcomers are a
 members removed, only while all members are parked at one step boundary.
 """
 
-from surefoot.jobs.reports import Launch
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
 from surefoot.supervision.actions import Outcome
+from surefoot.supervision.failure_policy import listed
 from surefoot.supervision.machine import ABRUPT_GRACE
 from surefoot.supervision.recovery import Recovery
 from surefoot.supervision.roster import Status, Worker
-from surefoot.supervision.setbacks import listed
 
 _SAVE_RETRY = 5.0  # seconds of training before a failed checkpoint-and-stop is tried again
 _CANCEL_GRACE, _CANCEL_SAVE_GRACE = 2.0, 20.0

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
 from surefoot.supervision.roster import Worker
 
 # What a rank says when the trouble is with another rank, or with the network between them.

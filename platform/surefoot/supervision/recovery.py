@@ -2,14 +2,14 @@
 
 from abc import ABC
 
-from surefoot.jobs.reports import Launch
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
 from surefoot.supervision.actions import Cause, Outcome
 from surefoot.supervision.deadlines import largest_clique
+from surefoot.supervision.failure_policy import TRIES_AT_ONE_STEP, listed
 from surefoot.supervision.generation import Generation
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
 from surefoot.supervision.roster import Status, Worker
-from surefoot.supervision.setbacks import TRIES_AT_ONE_STEP, listed
 
 _FAILED_GROUPS_TO_HALVE = 3
 

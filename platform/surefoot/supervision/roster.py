@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
 
-from surefoot.jobs.reports import Orders, WorkerInfo, WorkerState
-from surefoot.supervision import messages as m
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Orders, WorkerInfo, WorkerState
 from surefoot.supervision.actions import OWN_DOING, Action, Cause, Kill, Send, Start, Tell
 
 _KILL_GRACE = 5.0  # seconds to wait for word of a death, which a lost node never sends

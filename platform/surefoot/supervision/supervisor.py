@@ -3,13 +3,13 @@
 import time
 from typing import Protocol
 
-from surefoot.jobs.reports import Event, Launch, LogLine, Orders, Report
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Event, Launch, LogLine, Orders, Report
 from surefoot.storage import STORAGE_SILENCE, NotShared
-from surefoot.supervision import messages as m
 from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
 from surefoot.supervision.backlog import Backlog
+from surefoot.supervision.committer import Keeper, Result, Superseded, Unshared
 from surefoot.supervision.gang import Gang
-from surefoot.supervision.keeper import Keeper, Result, Superseded, Unshared
 from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import LOGICAL_GPUS, Status

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from surefoot.training.buffers import Buffers
-from surefoot.training.data import Batching, Source
+from surefoot.training.comm.group import Note, Team
+from surefoot.training.data.batching import Batching, Source
+from surefoot.training.data.indexed import IndexedSource
+from surefoot.training.data.seeding import derive, reseed
+from surefoot.training.data.streams import StreamSource
 from surefoot.training.errors import TrainingError
-from surefoot.training.indexed import IndexedSource
+from surefoot.training.gradients.buffers import Buffers
+from surefoot.training.gradients.results import Outcome, means, read_rows
 from surefoot.training.nested import checksum, copy_to
-from surefoot.training.outcomes import Outcome, means, read_rows
-from surefoot.training.seeding import derive, reseed
-from surefoot.training.state import State
-from surefoot.training.streams import StreamSource
-from surefoot.training.team import Note, Team
+from surefoot.training.state.training_state import State
 
 
 @dataclass

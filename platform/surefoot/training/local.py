@@ -15,11 +15,11 @@ from rich.progress import (
 )
 
 from surefoot.training import devices
-from surefoot.training.data import Batch
-from surefoot.training.pace import Pace
-from surefoot.training.pulse import Pulse
+from surefoot.training.batch_scaling import Pace
+from surefoot.training.comm.group import Call, Team
+from surefoot.training.data.batching import Batch
+from surefoot.training.progress import Pulse
 from surefoot.training.session import Session, Setup
-from surefoot.training.team import Call, Team
 
 _LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a bar on
 

@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
-from surefoot.training import guards
-from surefoot.training.data import Batch, Batching, Source, whole_number
+from surefoot.training.batch_scaling import Pace, ScaledPace
+from surefoot.training.comm.group import Call
+from surefoot.training.data.batching import Batch, Batching, Source, whole_number
+from surefoot.training.data.indexed import IndexedSource
+from surefoot.training.data.streams import StreamSource
 from surefoot.training.errors import TrainingError
-from surefoot.training.indexed import IndexedSource
-from surefoot.training.pace import Pace, ScaledPace
 from surefoot.training.session import Session
+from surefoot.training.state import guards
 from surefoot.training.step import Step
-from surefoot.training.streams import StreamSource
-from surefoot.training.team import Call
 
 REHEARSAL_STEPS = 16
 _REHEARSAL_EPOCHS = 4

@@ -9,15 +9,15 @@ from urllib.parse import quote
 import torch
 from filelock import FileLock
 
-from surefoot.training.data import Batching
+from surefoot.training.comm.group import Call, caller
+from surefoot.training.data.batching import Batching
+from surefoot.training.data.seeding import reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.evaluation import Evaluation
+from surefoot.training.gradients.results import read_scalars
 from surefoot.training.local import LocalSession, local_setup
 from surefoot.training.loop import Steps
-from surefoot.training.outcomes import read_scalars
-from surefoot.training.seeding import reseed
 from surefoot.training.session import Session
-from surefoot.training.team import Call, caller
 
 _REHEARSAL_EVALUATION_STEPS = 4
 

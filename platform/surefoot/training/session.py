@@ -10,15 +10,15 @@ import torch
 from surefoot.jobs.methods import Scaling, Sync
 from surefoot.jobs.spec import JobSpec
 from surefoot.training import devices
-from surefoot.training.assumptions import Assumptions
-from surefoot.training.data import Batch, Source
-from surefoot.training.journal import Journal
-from surefoot.training.pace import Pace
-from surefoot.training.reducers import ExactReducer, OverlappedReducer, Reducer
-from surefoot.training.replicas import PeriodicReplicas, Replicas
-from surefoot.training.seeding import derive, reseed
-from surefoot.training.state import State
-from surefoot.training.team import Call, Note, Team
+from surefoot.training.batch_scaling import Pace
+from surefoot.training.comm.group import Call, Note, Team
+from surefoot.training.data.batching import Batch, Source
+from surefoot.training.data.seeding import derive, reseed
+from surefoot.training.gradients.assumptions import Assumptions
+from surefoot.training.gradients.reducers import ExactReducer, OverlappedReducer, Reducer
+from surefoot.training.state.journal import Journal
+from surefoot.training.state.training_state import State
+from surefoot.training.strategies.periodic import PeriodicReplicas, Replicas
 
 
 @dataclass(frozen=True)

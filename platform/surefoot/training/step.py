@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot.training.data import Batch
+from surefoot.training.batch_scaling import Pace
+from surefoot.training.comm.group import Call, caller
+from surefoot.training.data.batching import Batch
 from surefoot.training.errors import TrainingError
-from surefoot.training.outcomes import read_scalars
-from surefoot.training.pace import Pace
+from surefoot.training.gradients.results import read_scalars
 from surefoot.training.session import Session
-from surefoot.training.team import Call, caller
 
 
 class Step:

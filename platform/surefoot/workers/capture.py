@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from surefoot.jobs.reports import LogLine
-from surefoot.workers.link import Link
+from surefoot.protocol.reports import LogLine
+from surefoot.workers.supervisor_channel import Link
 
 LINE_LIMIT = 8192  # characters; a longer line is split
 # A script that prints without end gets this many lines a second, after a first burst.

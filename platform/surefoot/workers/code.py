@@ -10,8 +10,8 @@ from pathlib import Path
 
 from surefoot.checkpoints import catalog
 from surefoot.jobs.left_out import LeftOut
-from surefoot.jobs.reports import Launch
 from surefoot.jobs.spec import JobSpec
+from surefoot.protocol.reports import Launch
 from surefoot.storage import NotShared, Storage
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")

@@ -1,0 +1,203 @@
+"""From what Ray and the store show to the scheduler's input, and to the view that users see."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from surefoot.jobs.spec import JobSpec
+from surefoot.jobs.states import ACTIVE, State
+from surefoot.protocol.reports import WorkerInfo
+from surefoot.scheduling import model
+from surefoot.scheduling.model import ACCELERATOR_LABEL, Allocation, Amount, Shape
+from surefoot.scheduling.stopwatch import Stopwatch
+from surefoot.scheduling.view import (
+    ClusterView,
+    DemandView,
+    DeviceView,
+    NodeView,
+    WaitingJob,
+    WorkerView,
+)
+from surefoot.store.control import OpenJob
+from surefoot.store.jobs import Job
+
+# Ray's figures trail a worker's end. Use that no job explains is foreign once it is this old.
+FOREIGN_AFTER = 5.0
+
+
+@dataclass(frozen=True)
+class RayNode:
+    id: str
+    hostname: str
+    address: str
+    head: bool
+    draining: bool
+    labels: Mapping[str, str]
+    memory_bytes: int
+    total: Amount
+    free: Amount
+
+
+@dataclass
+class History:
+    """What the scheduler is told of a job's recent past. To forget it costs only a resize."""
+
+    promised: bool = False
+    grown_at: float = -float("inf")
+    shrunk_at: float = -float("inf")
+    avoid: dict[str, float] = field(default_factory=dict)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+
+def shape_of(spec: JobSpec) -> Shape:
+    each = spec.resources
+    assert each.cpu is not None and each.gpu is not None
+    return Shape.of(each.cpu, each.gpu, each.labels, each.accelerator)
+
+
+def job_to_schedule(job: OpenJob, history: History, *, stopping: bool) -> model.Job:
+    row, active = job.row, job.row.state in ACTIVE
+    return model.Job(
+        id=row.id,
+        name=row.name,
+        owner=row.owner,
+        shape=shape_of(row.spec),
+        min=row.spec.workers.min,
+        max=row.spec.workers.max,
+        priority=row.priority,
+        status=("stopping" if stopping else "started") if active else "queued",
+        queued_at=row.queued_at,
+        since=max(job.notes.since, row.queued_at),
+        assigned=job.notes.nodes if active else {},
+        held=Counter(worker.node for worker in row.workers),
+        training=Counter(worker.node for worker in row.workers if worker.state == "training"),
+        useful=row.useful_workers,
+        timing=history.stopwatch.follow(row.latest, row.useful_workers, row.seconds_run),
+        avoid=history.avoid if active else {},
+        promised=history.promised,
+        grown_at=history.grown_at,
+        shrunk_at=history.shrunk_at,
+    )
+
+
+class Strangers:
+    """Tells what other users of the Ray cluster hold from what Surefoot's workers do."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, deque[tuple[float, Amount]]] = {}
+
+    def nodes(
+        self, now: float, nodes: Sequence[RayNode], jobs: Iterable[model.Job]
+    ) -> list[model.Node]:
+        cpus: defaultdict[str, float] = defaultdict(float)
+        gpus: defaultdict[str, float] = defaultdict(float)
+        for job in jobs:
+            for node_id, workers in (Counter(job.held) | Counter(job.assigned)).items():
+                cpus[node_id] += workers * job.shape.cpus
+                gpus[node_id] += workers * job.shape.gpus
+        self._seen = {n.id: self._seen.get(n.id) or deque([(now, Amount())]) for n in nodes}
+        return [self._node(now, node, Amount(cpus[node.id], gpus[node.id])) for node in nodes]
+
+    def _node(self, now: float, node: RayNode, ours: Amount) -> model.Node:
+        amounts = zip(node.total, node.free, ours, strict=True)
+        unexplained = Amount(
+            *(max(0, round(total - free - own, 4)) for total, free, own in amounts)
+        )
+        # Each entry holds until the next, so the oldest one kept covers the window's start.
+        seen = self._seen[node.id]
+        if seen[-1][1] != unexplained:
+            seen.append((now, unexplained))
+        while len(seen) > 1 and seen[1][0] <= now - FOREIGN_AFTER:
+            seen.popleft()
+        foreign = Amount(min(a.cpus for _, a in seen), min(a.gpus for _, a in seen))
+        unsettled = Amount(unexplained.cpus - foreign.cpus, unexplained.gpus - foreign.gpus)
+        return model.Node(node.id, *node.total, node.labels, node.draining, foreign, unsettled)
+
+
+def cluster_view(
+    now: float,
+    nodes: Sequence[RayNode],
+    jobs: Mapping[str, OpenJob],
+    allocations: Mapping[str, Allocation],
+    *,
+    autoscaling: bool,
+) -> ClusterView:
+    workers = defaultdict(list)
+    for job in jobs.values():
+        for worker in job.row.workers:
+            workers[worker.node].append((job.row, worker))
+    waiting, demand = [], []
+    for job_id, allocation in allocations.items():
+        if job_id not in jobs:
+            continue
+        row = jobs[job_id].row
+        if row.state == State.QUEUED:
+            who = {"job_id": job_id, "name": row.name, "owner": row.owner, "priority": row.priority}
+            waiting.append({**who, "workers": row.spec.workers.min, "reason": row.reason})
+        if allocation.demand:
+            shape = shape_of(row.spec)
+            each = {"cpus": shape.cpus, "gpus": shape.gpus}
+            demand.append(
+                {"job_id": job_id, "job_name": row.name, "workers": allocation.demand, **each}
+            )
+    in_order = sorted(nodes, key=lambda node: (not node.head, node.hostname, node.id))
+    return ClusterView(
+        time=datetime.fromtimestamp(now, UTC),
+        autoscaling=autoscaling,
+        nodes=[_node_view(node, workers[node.id]) for node in in_order],
+        waiting=[WaitingJob.model_validate(job) for job in waiting],
+        demand=[DemandView.model_validate(job) for job in demand],
+    )
+
+
+def _node_view(node: RayNode, workers: list[tuple[Job, WorkerInfo]]) -> NodeView:
+    devices = {
+        index: DeviceView(
+            index=index,
+            job_id=job.id,
+            job_name=job.name,
+            worker=worker.id,
+            gpu_percent=worker.usage.get("gpu_percent"),
+            gpu_memory_bytes=_whole(worker.usage.get("gpu_memory_bytes")),
+        )
+        for job, worker in workers
+        for index in (worker.gpu.split(",") if worker.gpu else ())
+    }
+    # Ray says how many devices a node has, but names only those that it has handed out.
+    unnamed = [str(index) for index in range(int(node.total.gpus)) if str(index) not in devices]
+    for index in unnamed[: max(0, int(node.total.gpus) - len(devices))]:
+        devices[index] = DeviceView(index=index)
+    return NodeView(
+        id=node.id,
+        hostname=node.hostname,
+        address=node.address,
+        head=node.head,
+        draining=node.draining,
+        accelerator=node.labels.get(ACCELERATOR_LABEL),
+        labels=dict(node.labels),
+        cpus=node.total.cpus,
+        gpus=node.total.gpus,
+        memory_bytes=node.memory_bytes,
+        cpus_used=round(node.total.cpus - node.free.cpus, 4),
+        gpus_used=round(node.total.gpus - node.free.gpus, 4),
+        devices=[devices[index] for index in sorted(devices, key=lambda i: (len(i), i))],
+        workers=[
+            WorkerView(
+                id=worker.id,
+                job_id=job.id,
+                job_name=job.name,
+                owner=job.owner,
+                state=worker.state,
+                cpus=job.spec.resources.cpu or 0,
+                gpus=job.spec.resources.gpu or 0,
+                cpu_percent=worker.usage.get("cpu_percent"),
+                memory_bytes=_whole(worker.usage.get("memory_bytes")),
+            )
+            for job, worker in workers
+        ],
+    )
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else int(value)

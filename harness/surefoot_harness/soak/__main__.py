@@ -1,0 +1,152 @@
+"""Throws the faults, checks what each cost, and prints the figures."""
+
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from surefoot.checkpoints import catalog
+from surefoot.storage import Storage
+from surefoot_harness.ray_cluster import RayCluster
+from surefoot_harness.soak.faults import DECK, Faults, are_gone, have_exited, training
+from surefoot_harness.soak.harness import STEPS, Broken, Ground, Json, wait
+
+_STEPS_BETWEEN = 5
+_LAST_FAULT_BEFORE = STEPS - 100
+
+
+@dataclass(frozen=True)
+class Cost:
+    kind: str
+    steps_redone: int
+    seconds: float | None  # by the job's own `recovered` events
+    bystanders: int  # workers that were lost though not hit, as a busy machine can cause
+
+
+@dataclass
+class Soak:
+    ground: Ground
+    random: Random
+    digest: str
+    costs: list[Cost] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    stored: set[str] = field(default_factory=set)  # output files that the job must end with
+    jobs: int = 0
+    same: int = 0
+
+    def run(self, kinds: list[str]) -> None:
+        ground = self.ground
+        while len(self.costs) < len(kinds):
+            ground.submit()
+            self.stored = set()
+            while len(self.costs) < len(kinds):
+                job = ground.until("two workers to train", lambda job: training(job)[1:])
+                if job["step"] >= _LAST_FAULT_BEFORE:
+                    break
+                self.costs.append(self._throw(kinds[len(self.costs)], job))
+            ground.hurry()
+            self._check(ground.until("the job to finish", lambda _: False))
+
+    def _throw(self, kind: str, job: Json) -> Cost:
+        ground, seen = self.ground, len(self.ground.events())
+        label = f"{len(self.costs) + 1:4} {kind} at step {job['step']}"
+        print(label, end=": ", flush=True)
+        # A file is safe once a checkpoint lists it. Before that it can die with its leader.
+        for manifest in catalog.list_checkpoints(Storage(str(ground.storage)))[-1:]:
+            self.stored |= manifest.artifacts.keys()
+        blow = getattr(Faults(ground, job, self.random), kind)()
+        left = ground.until("those hit to go", lambda now: are_gone(blow.victims, now))
+        wait("their processes to end", lambda: have_exited(blow.victims))
+        step, old = max(job["step"], left["step"]), {victim["id"] for victim in blow.victims}
+        ground.until("training to go on", lambda now: now["step"] >= step + _STEPS_BETWEEN)
+
+        events = ground.events()[seen:]
+        recoveries = [event["data"] for event in events if event["kind"] == "recovered"]
+        resumed = [event["step"] for event in events if event["kind"] == "resumed"]
+        redone = sum(recovery["steps_redone"] for recovery in recoveries)
+        redone = max(redone, job["step"] - min(resumed, default=job["step"]))
+        lost = {event["worker"] for event in events if event["kind"] == "worker_lost"}
+        told = lost | {event["worker"] for event in events if event["kind"] == "worker_left"}
+        trained = {worker["id"] for worker in training(job)}
+        if redone and not blow.total and (blow.orderly or trained - old):
+            self._complain(f"{label} cost {redone} finished steps, and should have cost none.")
+        if not blow.total and (untold := (old & trained) - told):
+            self._complain(f"{label}: no event says what became of {', '.join(sorted(untold))}.")
+        seconds = sum(recovery["seconds"] for recovery in recoveries) if recoveries else None
+        cost = Cost(kind, redone, seconds, len((lost & trained) - old))
+        took = "" if seconds is None else f", recovered in {seconds:.2f} s"
+        others = f", {cost.bystanders} others lost" if cost.bystanders else ""
+        print(f"{', '.join(sorted(old)) or 'nobody'} went, {redone} steps redone{took}{others}")
+        return cost
+
+    def _check(self, job: Json) -> None:
+        client = self.ground.client
+        self.jobs, self.same = self.jobs + 1, self.same + (job["digest"] == self.digest)
+        print(f"Job {self.jobs} ended with digest {job['digest']}")
+        if job["digest"] != self.digest:
+            self._complain(f"Job {job['id']} ended with other weights than the undisturbed run.")
+        if missing := set(range(STEPS)) - set(client.metrics(job, "loss")["loss"]["step"]):
+            self._complain(f"Job {job['id']} has no loss for the steps {sorted(missing)}.")
+        files = {artifact["path"] for artifact in client.artifacts(job)}
+        if lacking := {"model.pt", *self.stored} - files:
+            self._complain(f"Job {job['id']} lacks the output files {sorted(lacking)}.")
+
+    def _complain(self, problem: str) -> None:
+        self.problems.append(problem)
+        print(f"\nPROBLEM {problem}")
+
+    def summary(self) -> Iterator[str]:
+        yield "\n| Fault | Thrown | Steps redone | Others lost | Recovery: median, worst |"
+        yield "| --- | --- | --- | --- | --- |"
+        for kind in sorted({cost.kind for cost in self.costs}):
+            costs = [cost for cost in self.costs if cost.kind == kind]
+            times = [cost.seconds for cost in costs if cost.seconds is not None]
+            redone, others = sum(c.steps_redone for c in costs), sum(c.bystanders for c in costs)
+            took = f"{median(times):.1f} s, {max(times):.1f} s" if times else ""
+            yield f"| `{kind}` | {len(costs)} | {redone} | {others} | {took} |"
+        yield f"\n{len(self.costs)} faults. The undisturbed run's digest is {self.digest}."
+        yield f"{self.same} of {self.jobs} jobs ended with it."
+        yield from self.problems
+
+
+def deal(random: Random, only: list[str]) -> Iterator[str]:
+    deck = only or [kind for kind, copies in DECK.items() for _ in range(copies)]
+    while True:
+        yield from random.sample(deck, len(deck))
+
+
+def main(faults: int, seed: int, nodes: int, only: list[str]) -> int:
+    if unknown := sorted(set(only) - DECK.keys()):
+        print(f"Error: no fault is called {unknown[0]}. Choose from {', '.join(sorted(DECK))}.")
+        return 2
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # leave no frozen node behind
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    kinds = list(islice(deal(Random(seed), only), faults))
+    folder = Path(tempfile.mkdtemp(prefix="surefoot-soak-"))
+    print(f"Starting {nodes} nodes and a server, whose home and log are in {folder}", flush=True)
+    with RayCluster() as cluster, closing(Ground(folder, cluster, nodes)) as ground:
+        soak = Soak(ground, Random(seed), "")
+        try:
+            soak.digest = ground.undisturbed_digest()
+            ground.connect()
+            soak.run(kinds)
+        except Broken as problem:
+            soak.problems.append(str(problem))
+    print("\n".join(soak.summary()))
+    if soak.problems:
+        print(f"To see the jobs' events: surefoot server --home {folder / 'home'}")
+        return 1
+    shutil.rmtree(folder)
+    return 0
+
+
+if __name__ == "__main__":
+    count, seed, nodes, *only = sys.argv[1:]
+    sys.exit(main(int(count), int(seed), int(nodes), only))

@@ -1,0 +1,1 @@
+"""What workers, supervisors and the controller send each other."""

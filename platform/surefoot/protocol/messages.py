@@ -1,0 +1,333 @@
+"""What a supervisor and its workers tell each other. Each direction keeps its order."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from surefoot.checkpoints.catalog import Artifacts, Manifest
+from surefoot.protocol.reports import Record
+
+Activity = Literal["script", "data", "compute", "waiting", "communication", "parked"]
+Blame = Literal["script", "node", "storage", "gpu"]
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class Hello:
+    pid: int
+    gpu: str | None = None
+    logical: bool = False  # that GPU has no device behind it
+
+
+@dataclass(frozen=True)
+class Beat:
+    ticks: int = 0  # rises with each micro-batch and each finished transfer
+    rounds: int = 0
+    generation: int = 0
+    activity: Activity = "script"
+    in_step: bool = False
+    step: int | None = None
+    total_steps: int | None = None
+    micro_batches: int | None = None
+    stack: str = ""  # the script's, while `ticks` stands still
+    moving: bool = False  # that stack has changed since the last beat
+    seconds: dict[str, float] = field(default_factory=dict)
+    usage: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Records:
+    items: tuple[Record, ...]
+
+
+@dataclass(frozen=True)
+class Restored:
+    """The founder has chosen what to start from."""
+
+    step: int
+    checkpoint: str | None
+    invalid: tuple[str, ...] = ()  # newer checkpoints that could not be used
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The script has caught up, and waits to be admitted."""
+
+
+@dataclass(frozen=True)
+class Parked:
+    """Waiting at a step boundary for the next generation."""
+
+    generation: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """Out of the old group, and waiting for `Connect`."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """Holds the state now."""
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """The first step of this generation is finished."""
+
+    generation: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Stateless:
+    """No member of this generation holds the state."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Broken:
+    generation: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reached:
+    probe: int
+    peers: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """The process was asked to end, and would like to leave in good order."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """All files but the manifest are written."""
+
+    manifest: Manifest
+    seconds: float
+    asked: int | None = None  # answers the `Save` of this generation
+
+
+@dataclass(frozen=True)
+class NotSaved:
+    reason: str
+    asked: int | None = None
+    name: str = ""  # of the checkpoint, if some of its files may be left
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A checksum of each piece of state after this many steps, when rehearsing."""
+
+    step: int
+    checksums: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Finished:
+    step: int
+    digest: str | None
+
+
+@dataclass(frozen=True)
+class Failed:
+    summary: str
+    traceback: str
+    # "script" ends the job, unless the worker was only joining it. "node" blames the machine.
+    # "storage": its node does not see the job's files, which ends only a job that has not begun.
+    # "gpu": torch cannot use the one that it was given.
+    blame: Blame = "script"
+    joining: bool = False
+
+
+# From the supervisor.
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Run the script. The founder starts it afresh or from a checkpoint; the others copy."""
+
+    founder: bool
+    generation: int  # higher than that of any worker before a founder
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Leave the present group at once for this one. The first member leads."""
+
+    generation: int
+    members: tuple[str, ...]
+    beat_every: float = 0.0  # seconds, at the most often: a large group beats more slowly
+
+
+@dataclass(frozen=True)
+class Connect:
+    generation: int
+
+
+@dataclass(frozen=True)
+class Park:
+    """Agree on a step boundary, and wait there."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Save:
+    generation: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Try a group of two with each of the others."""
+
+    probe: int  # the generation that failed
+    members: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Leave:
+    pass
+
+
+# Passed on from one worker to others.
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Addresses that the members of a group need to find each other."""
+
+    topic: str
+    to: tuple[str, ...]
+    items: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The recorded result of a numbered call, for newcomers to replay."""
+
+    call: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Where the live loop is in a stream, so that newcomers can read ahead to it."""
+
+    call: int
+    epoch: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Published:
+    stamp: str  # a later one sorts higher
+    artifacts: Artifacts
+
+
+# For `kind: torchrun`: each order, and then its answer.
+
+
+@dataclass(frozen=True)
+class Muster:
+    """Get the lasting folder ready, and find a free port."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Mustered:
+    generation: int
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """Run the script with these variables."""
+
+    generation: int
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Send the script SIGTERM, and SIGKILL after `grace` seconds."""
+
+    generation: int
+    grace: float
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The script has ended, and so have its child processes."""
+
+    generation: int
+    status: int  # negative for a signal
+    halted: bool = False  # it was still running when `Halt` came
+    killed: bool = False  # and when the grace ran out
+    time: float = 0.0  # when it began to fail, in seconds since the epoch
+    error: str = ""  # the line that names its exception, unless that only followed from `Halt`
+    output: str = ""  # that traceback, or else its last lines
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Publish the lasting folder."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Collected:
+    generation: int
+    problem: str | None = None
+
+
+Message = (
+    Hello
+    | Beat
+    | Records
+    | Restored
+    | Ready
+    | Parked
+    | Arrived
+    | Admitted
+    | Stepped
+    | Stateless
+    | Broken
+    | Reached
+    | Notice
+    | Saved
+    | NotSaved
+    | Trace
+    | Finished
+    | Failed
+    | Begin
+    | Plan
+    | Connect
+    | Park
+    | Save
+    | Probe
+    | Leave
+    | Keys
+    | Entry
+    | Cursor
+    | Published
+    | Muster
+    | Mustered
+    | Spawn
+    | Halt
+    | Exited
+    | Collect
+    | Collected
+)

@@ -1,0 +1,1 @@
+"""The worker group, and how its members exchange tensors."""

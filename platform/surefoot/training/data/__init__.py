@@ -1,0 +1,1 @@
+"""Which samples and random numbers each micro-batch gets, whoever computes it."""

@@ -1,0 +1,1 @@
+"""From micro-batches to the whole batch's gradient and buffers."""

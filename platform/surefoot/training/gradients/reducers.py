@@ -1,0 +1,294 @@
+"""Two ways to sum micro-batch gradients across workers: the fastest, and the exactly repeatable."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from surefoot.training.comm.group import Sums, Team
+from surefoot.training.comm.shared_memory import Neighbours, fold_slice
+from surefoot.training.gradients import tree
+from surefoot.training.gradients.buckets import Layout, Scratch, sum_dtype
+
+Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size of its pieces
+
+
+class Reducer(ABC):
+    """Serves one set of trainable parameters, whose `.grad` must be empty while it works.
+
+    Gradients that fit no bucket, sparse ones above all, are handed back as "strays", and travel
+    with the round's notes.
+    """
+
+    def __init__(self, parameters: Mapping[str, Tensor], sparse: Collection[str], team: Team):
+        self.parameters = parameters
+        self.layout = Layout({name: p for name, p in parameters.items() if name not in sparse})
+        self.used: set[str] = set()
+        self._team = team
+        self._watch: Callable[[str, Tensor], None] | None = None
+        self._pool: list[Scratch] = []  # the first takes the sum
+        self._lent: list[Scratch] = []
+        self._made_for = (0, False)  # the team's size, and whether it shares memory
+        self._committed = True
+        self.resumable = False  # it holds this worker's own sum, and no transfer has touched that
+
+    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        """`watch` is shown each micro-batch's dense gradients."""
+        self._watch, self.used = watch, set()
+        self._prepare()
+
+    def resume(self) -> None:
+        """Go on adding to the sum so far, in a new generation."""
+        self._prepare()
+
+    def _prepare(self) -> None:
+        team = self._team
+        wanted = team.size, team.together and self.layout.shareable
+        # A transfer that was abandoned may yet write to the buckets it was given.
+        if not self._committed or self._made_for != wanted:
+            self._pool, self._made_for = [], wanted
+            self._neighbours = Neighbours(partial(self.layout.carve, team.size))
+        # One that is lent out is kept, for two calls in a step take turns with two sets.
+        free = [scratch for scratch in self._pool if not scratch.lent]
+        lent = [scratch for scratch in self._pool if scratch not in free]
+        self._pool, self._lent = free or [Scratch(self.layout, *wanted)], lent[:1]
+        self._committed, self.resumable = False, True
+
+    @property
+    def scratch(self) -> Scratch:
+        return self._pool[0]
+
+    @property
+    def _shared(self) -> bool:
+        return self._made_for[1]
+
+    @abstractmethod
+    def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
+        """Run one micro-batch's backward pass, if it has a loss, and return the strays."""
+
+    def reduce(self, shares: list[range]) -> None:
+        """Leave the sum over all workers in `scratch`."""
+        self._team.confirm()
+        self.resumable = False
+        self._reduce(shares)
+
+    @abstractmethod
+    def _reduce(self, shares: list[range]) -> None: ...
+
+    def scale(self, strays: Mapping[str, Tensor], factor: float) -> None:
+        if factor != 1:
+            for tensor in (*self.scratch.flats, *strays.values()):
+                tensor.mul_(factor)
+
+    def commit(self, used: set[str], strays: Mapping[str, Tensor]) -> None:
+        """Add the agreed sum to `.grad`."""
+        for number, bucket in enumerate(self.layout.buckets):
+            for name in bucket.offsets.keys() & used:
+                _add_to_grad(self.parameters[name], self.scratch.view(name))
+            self.scratch.release(number)
+        for name, gradient in strays.items():
+            _add_to_grad(self.parameters[name], gradient)
+        self._pool += self._lent
+        self._committed, self._watch = True, None
+
+    def close(self) -> None:
+        self._pool = []
+
+    def _sum_in_shared_memory(self, spans: Spans) -> None:
+        """Each piece lies in a set of the pool. The round's notes show that all slices are done."""
+        team, counts = self._team, [max(1, len(theirs)) for theirs in spans]
+        own = self._pool[: counts[team.rank]]
+        mine = [number for scratch in own for number in scratch.region.address]
+        rows = team.gather(mine + [0] * (3 * max(counts) - len(mine)))
+        with team.pulse.doing("communication"):
+            others = [rank for rank in range(team.size) if rank != team.rank]
+            addresses = [rows[r][3 * i : 3 * i + 3] for r in others for i in range(counts[r])]
+            opened = iter(self._neighbours.open(list(addresses)))
+            sets = [[next(opened) for _ in range(counts[rank])] for rank in others]
+            sets.insert(team.rank, [scratch.flats for scratch in own])
+            pieces = [
+                (*span, flats)
+                for theirs, held in zip(spans, sets, strict=True)
+                for span, flats in zip(theirs, held, strict=False)
+            ]
+            fold_slice(pieces, [held[0] for held in sets], team.rank)
+
+    def _take_gradients(self) -> dict[str, Tensor]:
+        taken = {}
+        for name, parameter in self.parameters.items():
+            if (gradient := parameter.grad) is not None:
+                gradient = gradient.detach().to(sum_dtype(gradient.dtype))
+                taken[name] = gradient.coalesce() if gradient.is_sparse else gradient
+                parameter.grad = None
+        return taken
+
+
+class OverlappedReducer(Reducer):
+    """Adds each gradient to its bucket as it appears, and sends a bucket as soon as it is whole."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], sparse: Collection[str], team: Team):
+        super().__init__(parameters, sparse, team)
+        self._active = False
+        self._sent = Sums(team)
+        self._awaited: list[set[str]] = []  # per bucket, during the last backward pass only
+        self._repeating: set[str] = set()  # parameters that get a gradient twice in one pass
+        self._in_hook = threading.Lock()  # autograd has a thread for each device
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._hook, name))
+            for name, parameter in self.layout.parameters.items()
+        ]
+
+    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        self._sent = Sums(self._team)  # first, as an abandoned one holds a set of buckets
+        super().begin(watch)
+
+    def resume(self) -> None:
+        so_far = self.scratch
+        super().resume()
+        for name in self.used:
+            self.scratch.slot(name).copy_(so_far.slot(name))
+
+    def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
+        if loss is not None:
+            if last and self._team.size > 1 and not self._shared:
+                self._team.confirm()
+                self._awaited = [set(bucket.offsets) for bucket in self.layout.buckets]
+            self._active = True
+            try:
+                loss.backward()
+            finally:
+                self._active, self._awaited = False, []
+        return self._take_gradients() if last else {}
+
+    def _hook(self, name: str, parameter: Tensor) -> None:
+        with self._in_hook:
+            self._on_gradient(name, parameter)
+
+    def _on_gradient(self, name: str, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        if not self._active or gradient is None or gradient.is_sparse:
+            return
+        bucket = self.layout.bucket_of[name]
+        if bucket < len(self._sent):
+            self._repeating.add(name)  # a stray this time; from now on its bucket waits
+            return
+        if self._watch is not None:
+            self._watch(name, gradient)
+        if name in self.used:
+            self.scratch.slot(name).add_(gradient)
+        else:
+            self.scratch.slot(name).copy_(gradient)
+            self.used.add(name)
+        parameter.grad = None
+        if self._awaited and name not in self._repeating:
+            self._awaited[bucket].discard(name)
+            while len(self._sent) < len(self._awaited) and not self._awaited[len(self._sent)]:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        self.resumable = False
+        self._clear_unused(self.layout.buckets[len(self._sent)].offsets)
+        self._sent.start(self.scratch.real(len(self._sent)))
+
+    def _clear_unused(self, names: Mapping[str, object]) -> None:
+        for name in names.keys() - self.used:
+            self.scratch.slot(name).zero_()
+
+    def _reduce(self, shares: list[range]) -> None:
+        if self._team.size == 1:
+            return
+        if self._shared:
+            self._clear_unused(self.layout.parameters)
+            self._sum_in_shared_memory([[(rank, 1)] for rank in range(self._team.size)])
+            return
+        while len(self._sent) < len(self.layout.buckets):
+            self._send_next()
+        self._sent.finish()
+
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
+
+
+class ExactReducer(Reducer):
+    """Sums along the fixed tree. What spans workers is finished slice by slice, then gathered."""
+
+    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        super().begin(watch)
+        self._partials = tree.Partials(tree.add_named)
+
+    def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
+        if loss is not None:
+            loss.backward()
+        strays = self._take_gradients()
+        dense = [n for n, g in strays.items() if n in self.layout.bucket_of and not g.is_sparse]
+        self.used.update(dense)
+        if self._watch is not None:
+            for name in dense:
+                self._watch(name, strays[name])
+        self._partials.push(number, {name: strays.pop(name) for name in dense})
+        return strays
+
+    def _reduce(self, shares: list[range]) -> None:
+        team, pieces = self._team, self._partials.pieces
+        self._partials = tree.Partials(tree.add_named)
+        buckets = range(len(self.layout.buckets))
+        spans = [tree.spans(share) for share in shares]
+        if team.size == 1:
+            _fill(self.scratch, buckets, tree.total(pieces, tree.add_named))
+            return
+        if self._shared:
+            while len(self._pool) < len(pieces):
+                self._pool.append(Scratch(self.layout, *self._made_for))
+            for scratch, (_, _, gradients) in zip(self._pool, pieces, strict=False):
+                _fill(scratch, buckets, gradients)
+            self._sum_in_shared_memory(spans)
+            return
+        if team.size == 2 and all(len(own) <= 1 for own in spans):
+            # One addition is left, and that has the same result in either order.
+            _fill(self.scratch, buckets, pieces.pop()[2] if pieces else {})
+            team.wait([team.group.all_reduce(self.scratch.real(number)) for number in buckets])
+            return
+        for number in buckets:
+            self._reduce_in_slices(number, [value for _, _, value in pieces], spans)
+
+    def _reduce_in_slices(self, number: int, own: list[dict[str, Tensor]], spans: Spans) -> None:
+        team, flat = self._team, self.scratch.real(number)
+        width = len(flat) // team.size
+        slices: list[tree.Piece[Tensor]] = []
+        for turn in range(max(map(len, spans))):
+            senders = [rank for rank, theirs in enumerate(spans) if turn < len(theirs)]
+            sending = turn < len(own)
+            if sending:
+                _fill(self.scratch, range(number, number + 1), own[turn])
+            received = flat.new_empty(len(senders), width)
+            transfer = team.group.all_to_all(
+                received.flatten(),
+                flat if sending else flat[:0],
+                [width * (rank in senders) for rank in range(team.size)],
+                [width * sending] * team.size,
+            )
+            team.wait([transfer])
+            slices += [
+                (*spans[rank][turn], row) for rank, row in zip(senders, received, strict=True)
+            ]
+        slices.sort(key=lambda piece: piece[0])
+        team.wait([team.group.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
+
+
+def _add_to_grad(parameter: Tensor, gradient: Tensor) -> None:
+    gradient, held = gradient.to(parameter.device, parameter.dtype), parameter.grad
+    parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
+
+
+def _fill(scratch: Scratch, buckets: range, gradients: dict[str, Tensor]) -> None:
+    for number in buckets:
+        for name in scratch.layout.buckets[number].offsets:
+            if name in gradients:
+                scratch.slot(name).copy_(gradients.pop(name))
+            else:
+                scratch.slot(name).zero_().neg_()  # x + -0.0 is x to the bit, even for a zero

@@ -1,0 +1,1 @@
+"""What a checkpoint saves and a joining worker receives, and the checks on it."""

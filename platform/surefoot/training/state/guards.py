@@ -1,0 +1,87 @@
+"""Checks that turn quiet wrong results into errors."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from surefoot.training import devices
+from surefoot.training.comm.group import Note
+from surefoot.training.errors import TrainingError
+from surefoot.training.progress import Pulse
+from surefoot.training.state.tracked import Tracked
+from surefoot.training.state.training_state import Position
+
+REPLICA_CHECK_EVERY = 50  # steps
+PATIENCE = 10  # steps in a row whose loss may be NaN or infinite
+
+
+def replica_check_due(step: int) -> bool:
+    return step == 1 or step % REPLICA_CHECK_EVERY == 0
+
+
+def fingerprints(weights: Iterable[tuple[str, Tensor]]) -> list[int]:
+    """One integer sum of each weight's bits: one read of memory, on the tensor's device."""
+    sums: list[Tensor | float] = []
+    for _, tensor in weights:
+        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+        flat = dense.permute(dense.dim_order()).reshape(-1).contiguous()
+        kind = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
+        sums.append(flat.view(kind).sum(dtype=kind) if flat.numel() else 0)
+    return [int(total) for total in devices.read(sums)]
+
+
+def compare_replicas(names: Iterable[str], notes: list[Note], step: int) -> None:
+    columns = zip(*(note.facts["replica"] for note in notes), strict=False)
+    for name, column in zip(names, columns, strict=False):
+        if len(set(column)) > 1:
+            raise TrainingError(
+                f"{name} differs between workers after {step} steps. Outside loss_fn every worker "
+                "must change the weights in the same way. Look for an untracked scheduler, a value "
+                "that belongs in run.state, or something that depends on the process or the clock."
+            )
+
+
+def non_finite(tracked: Tracked) -> set[str]:
+    # A finite sum proves it in one pass; an infinite one may only have overflowed.
+    parameters = {name: parameter.detach() for name, parameter in tracked.parameters.items()}
+    proved = devices.read(parameter.sum().isfinite() for parameter in parameters.values())
+    doubtful = (name for name, finite in zip(parameters, proved, strict=True) if not finite)
+    return {name for name in doubtful if not parameters[name].isfinite().all()}
+
+
+def count_bad_steps(position: Position, losses: list[float]) -> None:
+    if losses:
+        bad = not all(map(math.isfinite, losses))
+        position.bad_steps = position.bad_steps + 1 if bad else 0
+
+
+def diverged(position: Position) -> TrainingError:
+    return TrainingError(
+        f"The loss has been NaN or infinite since step {position.step - position.bad_steps}. The "
+        "last checkpoint from before that is kept, and a new job can take it with start_from."
+    )
+
+
+@contextmanager
+def only_tracked_optimizers(tracked: Tracked, pulse: Pulse) -> Iterator[None]:
+    known = set(tracked.optimizers.values())
+
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        # One inside `loss_fn` lives and dies with its micro-batch.
+        if optimizer not in known and pulse.activity == "script":
+            raise TrainingError(
+                f"This {type(optimizer).__name__} optimiser is not tracked, so a worker that joins "
+                "or resumes would lack its state. Call run.track(opt=...) before the loop."
+            )
+
+    hook = register_optimizer_step_pre_hook(check)
+    try:
+        yield
+    finally:
+        hook.remove()

@@ -1,0 +1,123 @@
+"""The objects given to `run.track`, and the parameters and buffers within them."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surefoot.training.errors import TrainingError
+from surefoot.training.gradients.buffers import Slot
+from surefoot.training.nested import raw_bytes
+
+
+class Tracked:
+    """Fixed for the length of a loop. Names are qualified, as in "model.head.weight"."""
+
+    def __init__(self, objects: dict[str, Any]) -> None:
+        self.objects = objects
+
+    def plus(self, objects: dict[str, Any]) -> "Tracked":
+        for name, thing in objects.items():
+            if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+                raise TrainingError(
+                    f"run.track({name}=...) got a {type(thing).__name__}, which has no state_dict "
+                    "and load_state_dict. Keep plain values in run.state."
+                )
+        # A compiled module is saved as the plain one, so either can load the other's checkpoint.
+        plain = {name: getattr(thing, "_orig_mod", thing) for name, thing in objects.items()}
+        return Tracked(self.objects | plain)
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        """Every module and submodule, once."""
+        seen: set[nn.Module] = set()
+        return {
+            name: module
+            for root, thing in self.objects.items()
+            if isinstance(thing, nn.Module)
+            for name, module in thing.named_modules(seen, root)
+        }
+
+    @cached_property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """Those tracked by name, and those that a tracked wrapper holds and saves."""
+        found = {}
+        for name, thing in self.objects.items():
+            if isinstance(thing, Optimizer):
+                found[name] = thing
+            # A scheduler points to its optimiser, but does not save it.
+            if not hasattr(thing, "get_last_lr"):
+                held = getattr(thing, "__dict__", {}).items()
+                found |= {f"{name}.{key}": it for key, it in held if isinstance(it, Optimizer)}
+        return found
+
+    @cached_property
+    def _of_modules(self) -> dict[str, Tensor]:
+        names: dict[Tensor, str] = {}
+        for prefix, module in self.modules.items():
+            for key, parameter in module.named_parameters(recurse=False):
+                if nn.parameter.is_lazy(parameter):
+                    raise TrainingError(
+                        f"{prefix}.{key} has no shape yet. Call the model once before the loop."
+                    )
+                names.setdefault(parameter, f"{prefix}.{key}")
+        return {name: parameter for parameter, name in names.items()}
+
+    @cached_property
+    def loose(self) -> dict[str, Tensor]:
+        """Parameters that only an optimiser knows, such as a learned temperature."""
+        known, loose = set(self._of_modules.values()), {}
+        for name, optimizer in self.optimizers.items():
+            flat = (p for group in optimizer.param_groups for p in group["params"])
+            for number, parameter in enumerate(flat):
+                if parameter not in known:
+                    known.add(parameter)
+                    loose[f"{name}.params.{number}"] = parameter
+        return loose
+
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        return self._of_modules | self.loose
+
+    @property
+    def optimized(self) -> set[str]:
+        """Parameters that an optimiser steps."""
+        groups = (group for it in self.optimizers.values() for group in it.param_groups)
+        stepped = {parameter for group in groups for parameter in group["params"]}
+        return {name for name, parameter in self.parameters.items() if parameter in stepped}
+
+    @cached_property
+    def sparse(self) -> set[str]:
+        """Parameters whose gradients are known to be sparse, and so need no room in a bucket."""
+        tables = {
+            module.weight
+            for module in self.modules.values()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        }
+        return {name for name, parameter in self.parameters.items() if parameter in tables}
+
+    @cached_property
+    def buffers(self) -> dict[str, Slot]:
+        return {
+            f"{prefix}.{key}": (module, key)
+            for prefix, module in self.modules.items()
+            for key in module._buffers
+        }
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The parameters, then the buffers that a `state_dict` holds."""
+        yield from self.parameters.items()
+        for name, (module, key) in self.buffers.items():
+            tensor = module._buffers[key]
+            if tensor is not None and key not in module._non_persistent_buffers_set:
+                yield name, tensor
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in self.weights():
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+            digest.update(raw_bytes(tensor))
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""How workers keep one model between them: the `Strategy` seam, and one module for each."""

@@ -1,0 +1,112 @@
+"""Making groups of workers, and passing bytes within one."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from surefoot.checkpoints.codec import as_bytes, as_tensor
+from surefoot.protocol import messages as m
+from surefoot.training.comm import shared_memory
+from surefoot.training.comm.mailbox import Mailbox
+from surefoot.training.comm.transport import Transport
+from surefoot.training.devices import CPU
+from surefoot.training.errors import Interrupted
+from surefoot.workers.supervisor_channel import Link
+
+_SLOT = 1024  # bytes: a note that fits takes one transfer, a longer one two
+_MOST_SHARING = 64  # members: each costs every other a few file descriptors
+
+
+@dataclass(frozen=True)
+class Network:
+    link: Link
+    new_group: Callable[[str, int, int], Transport]  # by name, rank and size; must not block
+    host: str  # this node's address
+    gpu: torch.device | None
+    timeout: float  # the job's `heartbeat_timeout`
+    all_to_all: bool  # whether the job's steps use that
+
+    def connect(self, group: Transport, name: str, members: tuple[str, ...], nccl: bool) -> None:
+        peers = tuple(member for member in members if member != self.link.worker)
+        exchange = partial(self.link.exchange, name, peers)
+        # Longer than the supervisor waits, so that it is the one to decide.
+        timeout = 8 * self.timeout
+        group.connect(exchange, self.host, self.gpu if nccl else None, timeout, self.all_to_all)
+
+    def probe(self, order: m.Probe) -> None:
+        """Tell the supervisor which members this worker can exchange data with."""
+        me, reached, groups, threads = self.link.worker, set(), [], []
+
+        def try_pair(peer: str, group: Transport, name: str) -> None:
+            with suppress(Interrupted):
+                self.connect(group, name, (peer,), nccl=False)
+                group.wait(group.all_reduce(torch.ones(1, device=CPU)))
+                reached.add(peer)
+
+        for peer in order.members:
+            if peer != me:
+                name = f"probe{order.probe}/{min(me, peer)}/{max(me, peer)}"
+                groups.append(self.new_group(name, int(me > peer), 2))
+                threads.append(_start(partial(try_pair, peer, groups[-1], name)))
+        deadline = time.monotonic() + self.timeout / 2
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        self.link.send(m.Reached(order.probe, frozenset(reached)))
+        self.link.wait(lambda: self.link.generation(m.Plan) > order.probe)
+        for group in groups:  # not before: a peer may still be reading
+            group.abort()
+
+
+def _start(target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="surefoot-probe", daemon=True)
+    thread.start()
+    return thread
+
+
+def gather_bytes(group: Transport, size: int, data: bytes) -> list[bytes]:
+    """Everyone's bytes. Whoever returns knows that all have called."""
+
+    def gather(mine: bytes, width: int) -> list[bytes]:
+        everyone = torch.empty(size * width, dtype=torch.uint8, device=CPU)
+        group.wait(group.all_gather(everyone, as_tensor(mine.ljust(width, b"\0"))))
+        return [as_bytes(row) for row in everyone.view(size, width)]
+
+    framed = len(data).to_bytes(8, "little") + data
+    rows = gather(framed[:_SLOT], _SLOT)
+    ends = [8 + int.from_bytes(row[:8], "little") for row in rows]
+    if max(ends) > _SLOT:
+        rests = gather(framed[_SLOT:], max(ends) - _SLOT)
+        rows = [row + rest for row, rest in zip(rows, rests, strict=True)]
+    return [row[8:end] for row, end in zip(rows, ends, strict=True)]
+
+
+def share_memory(group: Transport, rank: int, size: int) -> bool:
+    """Whether every member can open every other's memory. If so, the group gets a mailbox."""
+    willing = shared_memory.available() and size <= _MOST_SHARING
+    answers = gather_bytes(group, size, json.dumps([group.node, willing]).encode())
+    if not willing or len(set(answers)) > 1:
+        return False
+    mailbox = Mailbox(rank, size)
+    offers = gather_bytes(group, size, json.dumps(mailbox.offer).encode())
+    opened = mailbox.accept([json.loads(offer) for offer in offers])
+    if not all(gather_bytes(group, size, b"yes" * opened)):
+        return False
+    group.mailbox = mailbox
+    return True
+
+
+def broadcast_bytes(group: Transport, source: int, data: bytes | None) -> bytes:
+    """The source passes its bytes, and the others None."""
+    length = torch.tensor([len(data or b"")], device=CPU)
+    group.wait(group.send_to_all(length, source))
+    if not length:
+        return b""
+    body = as_tensor(bytes(int(length)) if data is None else data)
+    group.wait(group.send_to_all(body, source))
+    return as_bytes(body) if data is None else data

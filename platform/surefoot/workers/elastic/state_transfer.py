@@ -1,0 +1,93 @@
+"""Passes a job's state to the workers that join it.
+
+It goes along a chain: from its source to the first newcomer, who passes each chunk on to the next.
+The other members take no part. What lies on the source's GPU goes straight from there, over NCCL.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.checkpoints.codec import as_bytes, as_tensor
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.training import devices
+from surefoot.training.comm.transport import Pending, Transport
+from surefoot.training.devices import CPU
+from surefoot.workers.elastic.flatten import Kind, bytes_of, flat_size, flatten, unflatten
+
+_PACKED_BELOW = 64 << 10  # bytes: smaller tensors are not worth a transfer each
+_CHUNK = 16 << 20  # bytes: each one that arrives shows the supervisor progress
+_ROOM = 1.5  # times the state's size, since loading it casts an optimiser's tensors
+
+
+@dataclass
+class StateTransfer:
+    """One member's part. `source` and `target` are its neighbours in the chain, by rank."""
+
+    group: Transport
+    source: int | None
+    target: int | None
+    device: torch.device
+    tick: Callable[[], None]
+    _sending: Pending | None = None
+
+    def send(self, snapshot: Snapshot) -> None:
+        kinds = [Kind.of(tensor) for tensor in snapshot.tensors]
+        header = as_tensor(json.dumps([snapshot.parts, kinds]).encode())
+        self._pass(torch.tensor([len(header)], device=CPU), CPU)
+        self._pass(header, CPU)
+        for places, packed, via in self._pieces(kinds):
+            tensors = [snapshot.tensors[place] for place in places]
+            self._pass(flatten(tensors, via) if packed else tensors[0], via)
+        self._finish_sending()
+
+    def receive(self) -> Snapshot:
+        length = self._pass(torch.zeros(1, dtype=torch.int64, device=CPU), CPU)
+        header = self._pass(torch.empty(int(length), dtype=torch.uint8, device=CPU), CPU)
+        parts, listed = json.loads(as_bytes(header))
+        kinds, tensors = [Kind(*kind) for kind in listed], dict[int, Tensor]()
+        # This worker's own model is on its GPU already, and there may be no room for a second.
+        needed = _ROOM * sum(kind.nbytes for kind in kinds if kind.on_gpu)
+        fits = self.device == CPU or needed <= devices.free_bytes(self.device)
+        for places, packed, via in self._pieces(kinds):
+            own, home = [kinds[place] for place in places], via if fits else CPU
+            if packed:
+                flat = self._pass(torch.empty(flat_size(own), dtype=torch.uint8, device=home), via)
+                views = unflatten(flat, own)
+                tensors |= {place: view.clone() for place, view in zip(places, views, strict=True)}
+            else:
+                tensors[places[0]] = self._pass(own[0].empty(home), via)
+        self._finish_sending()
+        return Snapshot(parts, [tensors[place] for place in range(len(kinds))])
+
+    def _pieces(self, kinds: list[Kind]) -> Iterator[tuple[list[int], bool, torch.device]]:
+        """Which tensors travel together, whether they are flattened, and by which device."""
+        for on_gpu, via in ((False, CPU), (True, self.device)):
+            places = [place for place, kind in enumerate(kinds) if kind.on_gpu == on_gpu]
+            if small := [place for place in places if kinds[place].nbytes < _PACKED_BELOW]:
+                yield small, True, via
+            yield from (([p], False, via) for p in places if kinds[p].nbytes >= _PACKED_BELOW)
+
+    def _pass(self, tensor: Tensor, via: torch.device) -> Tensor:
+        """Fill it from the source, and send it on to the target."""
+        for chunk in bytes_of(tensor).split(_CHUNK) if tensor.numel() else ():
+            if self.source is None:
+                moving = chunk.to(via)
+            else:
+                moving = chunk if chunk.device == via else torch.empty_like(chunk, device=via)
+                self.group.wait(self.group.receive_from(moving, self.source))
+                if moving is not chunk:
+                    chunk.copy_(moving)
+            if self.target is not None:
+                self._finish_sending()
+                self._sending = self.group.send_to(moving, self.target)
+            self.tick()
+        return tensor
+
+    def _finish_sending(self) -> None:
+        sending, self._sending = self._sending, None
+        if sending is not None:
+            self.group.wait(sending)

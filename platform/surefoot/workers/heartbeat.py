@@ -1,0 +1,82 @@
+"""What a worker's heartbeat says."""
+
+import copy
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from surefoot.protocol import messages as m
+from surefoot.training.progress import Pulse
+
+_STILL = 1.0  # seconds without a tick before the stack is looked at
+_USAGE_EVERY = 2.0
+
+
+class Vitals:
+    """Made on the script's thread."""
+
+    def __init__(self, pulse: Pulse, mask: Callable[[str], str]) -> None:
+        self.more_usage: Callable[[], dict[str, float]] = dict
+        self._pulse = pulse
+        self._mask = mask
+        self._thread = threading.get_ident()
+        self._ticks, self._since = -1, 0.0
+        self._functions: list[tuple[str, str]] = []
+        self._usage: dict[str, float] = {}
+        self._cursor: m.Cursor | None = None
+        # Asking a GPU can block, and that must not stop the heartbeat.
+        threading.Thread(target=self._keep_measuring, name="surefoot-usage", daemon=True).start()
+
+    def beat(self) -> list[m.Message]:
+        # Of one moment: a wait that has just begun, with old ticks, would look like a long one.
+        pulse, stack, moving = copy.copy(self._pulse), "", False
+        if pulse.ticks != self._ticks:
+            self._ticks, self._since, self._functions = pulse.ticks, time.monotonic(), []
+        elif time.monotonic() - self._since > _STILL and pulse.activity != "parked":
+            stack, moving = self._sample_stack()
+        beat = m.Beat(
+            ticks=self._ticks,
+            rounds=pulse.rounds,
+            generation=pulse.generation,
+            activity=pulse.activity,
+            in_step=pulse.in_step,
+            step=pulse.step,
+            total_steps=pulse.total_steps,
+            micro_batches=pulse.micro_batches,
+            stack=stack,
+            moving=moving,
+            seconds=pulse.seconds(),
+            usage=self._usage,
+        )
+        cursor, before = pulse.cursor, self._cursor
+        self._cursor = cursor
+        return [beat, cursor] if cursor is not None and cursor != before else [beat]
+
+    def _sample_stack(self) -> tuple[str, bool]:
+        frames = traceback.extract_stack(sys._current_frames()[self._thread])
+        starts = [i for i, frame in enumerate(frames) if frame.name == "run_script"]
+        frames[:] = frames[starts[0] + 1 :] if starts else frames
+        functions, before = [(frame.filename, frame.name) for frame in frames], self._functions
+        self._functions = functions
+        # A compiler may sit in one place for long, waiting for its own child processes.
+        compiling = any(
+            "/torch/_dynamo/convert_frame" in f or "/_inductor/" in f for f, _ in functions
+        )
+        return self._mask("".join(frames.format())), compiling or before not in ([], functions)
+
+    def _keep_measuring(self) -> None:
+        process = psutil.Process()
+        while True:
+            usage = {
+                "cpu_percent": process.cpu_percent(),
+                "memory_bytes": process.memory_info().rss,
+            }
+            with suppress(Exception):  # a figure for a chart is not worth a worker
+                usage |= self.more_usage()
+            self._usage = usage
+            time.sleep(_USAGE_EVERY)

@@ -1,0 +1,1 @@
+"""A worker for `kind: torchrun`: it runs the script as one rank."""

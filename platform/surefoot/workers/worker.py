@@ -1,0 +1,142 @@
+"""A worker from its first message to its exit."""
+
+import atexit
+import errno
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from surefoot import gpus
+from surefoot.jobs.left_out import LeftOut
+from surefoot.protocol import messages as m
+from surefoot.protocol.reports import Launch
+from surefoot.storage import NotShared
+from surefoot.training.progress import Pulse
+from surefoot.workers import code, process
+from surefoot.workers.capture import Capture
+from surefoot.workers.heartbeat import Vitals
+from surefoot.workers.script import describe_failure
+from surefoot.workers.supervisor_channel import Link, Wire
+
+if TYPE_CHECKING:
+    from surefoot.training.comm.transport import Transport
+
+_BEAT_EVERY = 0.5
+FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable", "over nvlink")
+
+
+@dataclass(frozen=True)
+class Host:
+    """What differs between a Ray actor and a plain process."""
+
+    wire: Wire
+    address: str
+    gpu: str | None
+    new_group: Callable[[str, int, int], "Transport"]
+    rehearsal: bool = False
+
+
+class Worker:
+    def __init__(self, launch: Launch, name: str, host: Host) -> None:
+        self.launch = launch
+        self.host = host
+        self.folder = process.isolate()
+        self.link = Link(host.wire, name, min(_BEAT_EVERY, launch.spec.heartbeat_timeout / 4))
+        self.pulse = Pulse()
+        self.mask = launch.masker()
+        self.vitals = Vitals(self.pulse, self.mask)
+        self.capture = Capture(self.link, self.mask)
+        self._own_path = os.environ.get("PYTHONPATH", "")
+        self.import_paths: list[str] = []
+        self._left_out = LeftOut({})
+        self.joining = True  # until then, an error here says nothing about the job
+        self.before_exit: list[Callable[[], object]] = []
+
+    @property
+    def needs_real_gpu(self) -> bool:
+        return self.host.gpu is not None and not gpus.logical()
+
+    def run(self) -> NoReturn:
+        link, spec = self.link, self.launch.spec
+        threads = str(spec.resources.threads)
+        os.environ.update({"OMP_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1"})
+        os.environ.update(self.launch.worker_env | spec.env | self.launch.secrets)
+        process.keep_freed_memory()
+        atexit._clear()  # those that the script registers are run; the host's are not ours to run
+        self._leave_on_sigterm()
+        link.beat = self.vitals.beat
+        link.handlers[m.Leave] = lambda _: self._exit()
+        link.send(m.Hello(os.getpid(), self.host.gpu, self.host.gpu is not None and gpus.logical()))
+        link.start()
+        try:
+            self._fetch_code()
+            if spec.kind == "torchrun":
+                from surefoot.workers.torchrun.main import serve
+
+                serve(self)
+            else:
+                # Imported late, so that the supervisor hears of this worker while torch loads.
+                from surefoot.workers.elastic.main import train
+
+                train(self)
+        except BaseException as error:
+            self._report(error)
+        threading.Event().wait()  # for `Leave`
+        raise AssertionError
+
+    def _leave_on_sigterm(self) -> None:
+        pid = os.getpid()
+
+        def handle(*_: object) -> None:
+            if os.getpid() != pid:  # a forked child keeps the handler
+                os._exit(128 + signal.SIGTERM)
+            threading.Thread(target=self.link.send, args=[m.Notice()], daemon=True).start()
+
+        signal.signal(signal.SIGTERM, handle)
+
+    def _fetch_code(self) -> None:
+        fetched = code.Code.fetch(self.launch)
+        fetched.unpack(self.folder / "code")
+        self._left_out = fetched.left_out
+        self.import_paths = code.enter(self.launch.spec, self.folder / "code")
+
+    @property
+    def own_env(self) -> dict[str, str]:
+        """For Surefoot's own programs, whose imports the job's modules must not shadow."""
+        return os.environ | {"PYTHONPATH": self._own_path}
+
+    def explain(self, error: str) -> str:
+        """With the rule that left a file out of the upload, if the error is about that file."""
+        return self._left_out.explain(error, self.folder / "code")
+
+    def _report(self, error: BaseException) -> None:
+        summary, traceback = describe_failure(error)
+        if isinstance(error, MemoryError) or any(
+            sign in summary for sign in ("OutOfMemoryError", "can't allocate memory")
+        ):
+            summary = f"Out of memory; lower micro_batch_size, or give each worker more. {summary}"
+        faulty = (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)) or (
+            "CUDA" in summary and any(sign in summary for sign in FAULTY_MACHINE)
+        )
+        blame: m.Blame = "node" if faulty else "script"
+        if isinstance(error, NotShared):
+            blame, summary = "storage", str(error)
+        elif isinstance(error, gpus.UnusableGpu):
+            blame, summary, traceback = "gpu", str(error), ""
+        print(traceback, end="")
+        self.capture.flush()
+        self.link.flush()  # with a beat, which says how many steps were finished
+        summary, traceback = self.mask(self.explain(summary)), self.mask(traceback)
+        self.link.send(m.Failed(summary, traceback, blame, self.joining))
+
+    def _exit(self) -> NoReturn:
+        try:
+            for chore in self.before_exit:
+                chore()
+            self.capture.flush()
+            self.link.flush()
+        finally:
+            process.end()
