@@ -167,7 +167,7 @@ class Surefoot:
         jobs = [self._as_seen(now, run) for run in runs]
         # The controller decides several times a second, so room that is freed is used at once.
         for _ in range(3):
-            decided = schedule(model.Snapshot(now, self._nodes, jobs))
+            decided = schedule(model.ClusterSnapshot(now, self._nodes, jobs))
             before, jobs = jobs, [self._carry_out(now, job, decided[job.id]) for job in jobs]
             if all(old.assigned == new.assigned for old, new in zip(before, jobs, strict=True)):
                 break

@@ -8,7 +8,7 @@ import random
 import time
 from dataclasses import replace
 
-from surefoot.scheduling.model import ACCELERATOR_LABEL, Job, Node, Shape, Snapshot
+from surefoot.scheduling.model import ACCELERATOR_LABEL, ClusterSnapshot, Job, Node, Shape
 from surefoot.scheduling.scheduler import schedule
 from surefoot.scheduling.steptime import StepModel
 
@@ -50,7 +50,7 @@ def make_jobs(rng: random.Random, mins: tuple[int, ...], gpus_each: int) -> list
 
 def started(nodes: list[Node], jobs: list[Job]) -> list[Job]:
     """The jobs as they are once a decision has been carried out."""
-    decided = schedule(Snapshot(JOBS, nodes, jobs))
+    decided = schedule(ClusterSnapshot(JOBS, nodes, jobs))
     return [
         replace(job, status="started", since=JOBS, assigned=given, held=given, training=given)
         if (given := decided[job.id].nodes)
@@ -60,7 +60,7 @@ def started(nodes: list[Node], jobs: list[Job]) -> list[Job]:
 
 
 def measure(name: str, nodes: list[Node], jobs: list[Job]) -> None:
-    snapshot, seconds = Snapshot(10 * JOBS, nodes, jobs), []
+    snapshot, seconds = ClusterSnapshot(10 * JOBS, nodes, jobs), []
     for _ in range(3):
         began = time.process_time()
         decided = schedule(snapshot)

@@ -64,7 +64,7 @@ class Job:
         self.started: list[str] = []
         self.sent: list[m.Message] = []
         self.calls = self.ticks = 0
-        self.plan = m.Plan(0, ())
+        self.plan = m.Regroup(0, ())
         self.supervisor = Supervisor(Launch(f"job{size}", 1, spec, storage, ""), self)
 
     def start(self, worker: str, node: str) -> None:
@@ -75,7 +75,7 @@ class Job:
 
     def send(self, worker: str, message: m.Message) -> None:
         self.sent.append(message)
-        if isinstance(message, m.Plan):
+        if isinstance(message, m.Regroup):
             self.plan = message
 
     def say(self, workers: Iterable[str], message: Callable[[str], m.Message | None]) -> None:

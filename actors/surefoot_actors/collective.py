@@ -97,6 +97,6 @@ class SurefootGroup(Transport, BaseGroup):
 collective.register_collective_backend(BACKEND, SurefootGroup)
 
 
-def new_group(name: str, rank: int, size: int) -> Transport:
+def new_transport(name: str, rank: int, size: int) -> Transport:
     collective.init_collective_group(size, rank, BACKEND, name)  # type: ignore[arg-type]
     return collective.get_group_handle(name)

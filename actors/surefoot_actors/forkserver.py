@@ -1,8 +1,8 @@
 """Starts Ray workers by forking a process that has torch loaded, in place of seconds of imports.
 
-Ray runs this file as a worker's Python. That process is only a stand-in: it asks its node's
-nursery for a fork, starting the nursery if there is none, and lives as long as the fork does.
-A nursery ends with its raylet. Only the standard library may be imported here at the top.
+Ray runs this file as a worker's Python. That process is only a stand-in: it asks its node's fork
+server for a fork, starting the server if there is none, and lives as long as the fork does. The
+server ends with its raylet. Only the standard library may be imported here at the top.
 """
 
 import fcntl
@@ -27,12 +27,12 @@ def stand_in(threads: str, command: list[str]) -> NoReturn:
     sockets = next(word for word in command if word.startswith("--raylet-name="))
     # Relative names, since a socket's path may be only about a hundred bytes long.
     os.chdir(sockets.removeprefix("--raylet-name=").rpartition("/")[0])
-    name = f"nursery-{raylet}-{threads}"
+    name = f"forkserver-{raylet}-{threads}"
     line = socket.socket(socket.AF_UNIX)
     with open(f"{name}.lock", "w") as lock:  # noqa: PTH123
         fcntl.flock(lock, fcntl.LOCK_EX)
         if line.connect_ex(name):
-            _open_nursery(name, raylet, threads)
+            _start_server(name, raylet, threads)
             line.connect(name)
     os.chdir(folder)
     request = json.dumps({"command": command, "env": dict(os.environ), "folder": folder})
@@ -42,11 +42,11 @@ def stand_in(threads: str, command: list[str]) -> NoReturn:
         if line.recv(1):
             line.recv(1)
             os._exit(0)
-    # The nursery could not load torch. A plain worker will fail too, and say why.
+    # The fork server could not load torch. A plain worker will fail too, and say why.
     os.execv(sys.executable, [sys.executable, *command])
 
 
-def _open_nursery(name: str, raylet: int, threads: str) -> None:
+def _start_server(name: str, raylet: int, threads: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(name)  # noqa: PTH108
     with socket.socket(socket.AF_UNIX) as listener:

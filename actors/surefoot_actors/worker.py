@@ -43,10 +43,10 @@ class _RayWire:
                 process.end()
 
 
-def _new_group(name: str, rank: int, size: int) -> "Transport":
-    from surefoot_actors.collective import new_group  # it loads torch
+def _new_transport(name: str, rank: int, size: int) -> "Transport":
+    from surefoot_actors.collective import new_transport  # it loads torch
 
-    return new_group(name, rank, size)
+    return new_transport(name, rank, size)
 
 
 @ray.remote(max_restarts=0, enable_task_events=False)  # type: ignore[call-overload]
@@ -54,5 +54,7 @@ class WorkerActor:
     def run(self, launch: Launch, name: str, supervisor: Any) -> None:
         """Never returns. Being the actor's only task, the script gets the main thread."""
         gpus = ",".join(map(str, ray.get_gpu_ids())) or None
-        host = Host(_RayWire(supervisor, name), ray.util.get_node_ip_address(), gpus, _new_group)
+        host = Host(
+            _RayWire(supervisor, name), ray.util.get_node_ip_address(), gpus, _new_transport
+        )
         Worker(launch, name, host).run()

@@ -26,7 +26,7 @@ class Refused(Exception):
     """The controller cannot work with its settings, and a restart would not change that."""
 
 
-class Keeper:
+class ControllerProcess:
     def __init__(self, settings: ServerSettings, stop_timeout: float) -> None:
         self._settings, self._stop_timeout = settings, stop_timeout
         self._requests = 0

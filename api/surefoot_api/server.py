@@ -18,7 +18,7 @@ from surefoot.home import TOKEN_FILE, URL_FILE, write_url
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot_api.app import create_app
-from surefoot_api.controller_process import Keeper, Refused
+from surefoot_api.controller_process import ControllerProcess, Refused
 from surefoot_dashboard.sign_in_url import sign_in_link
 
 log = logging.getLogger(__name__)
@@ -54,15 +54,15 @@ def serve(settings: ServerSettings) -> None:
         except (ValueError, ImportError, OSError) as error:
             raise CannotStart(str(error)) from None
 
-        keeper = Keeper(settings, tuning.stop_timeout)
+        controller = ControllerProcess(settings, tuning.stop_timeout)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: keeper.ask_to_stop())
+            signal.signal(number, lambda *_: controller.ask_to_stop())
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             # A closing terminal may send it twice.
-            signal.signal(signal.SIGHUP, lambda *_: keeper.ask_to_stop(insist=False))
+            signal.signal(signal.SIGHUP, lambda *_: controller.ask_to_stop(insist=False))
         # The API outlasts the controller, so that clients see their jobs stop.
         config = uvicorn.Config(
-            _waking(app, keeper), log_config=None, access_log=False, timeout_graceful_shutdown=3
+            _waking(app, controller), log_config=None, access_log=False, timeout_graceful_shutdown=3
         )
         api = uvicorn.Server(config)
         thread = threading.Thread(target=api.run, args=[[listener]], name="api")
@@ -74,7 +74,7 @@ def serve(settings: ServerSettings) -> None:
             # The link holds the admin token, which does not belong in a log.
             link = sign_in_link(url, settings.home_token()) if sys.stderr.isatty() else url
             log.info("Dashboard: %s", link)
-            keeper.run(needed=thread.is_alive)
+            controller.run(needed=thread.is_alive)
             if not thread.is_alive():
                 raise CannotStart("The API ended; the log above says why.")
         except Refused:
@@ -87,13 +87,13 @@ def serve(settings: ServerSettings) -> None:
     log.info("Stopped")
 
 
-def _waking(app: ASGIApp, keeper: Keeper) -> ASGIApp:
+def _waking(app: ASGIApp, controller: ControllerProcess) -> ASGIApp:
     """Spares a user's request the wait for the controller's next turn."""
 
     async def serve_and_wake(scope: Scope, receive: Receive, send: Send) -> None:
         await app(scope, receive, send)
         if scope.get("method") in ("POST", "PATCH"):
-            keeper.wake_controller()
+            controller.wake_controller()
 
     return serve_and_wake
 

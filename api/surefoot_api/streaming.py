@@ -20,7 +20,7 @@ _ROWS_PER_MESSAGE = 500
 _POINTS_PER_MESSAGE = 10_000
 
 
-class Position(NamedTuple):
+class StreamPosition(NamedTuple):
     """The last event, log line and metric write that the client has. It is each message's id."""
 
     events: int = 0
@@ -28,7 +28,7 @@ class Position(NamedTuple):
     metrics: int = 0
 
     @classmethod
-    def parse(cls, text: str) -> "Position":
+    def parse(cls, text: str) -> "StreamPosition":
         return cls(*map(int, text.split("-")))
 
     def __str__(self) -> str:
@@ -39,7 +39,7 @@ class Position(NamedTuple):
 class Feed:
     job_id: str
     caller: Identity
-    position: Position
+    position: StreamPosition
     parts: frozenset[Part]
     worker: str | None = None
     search: str | None = None

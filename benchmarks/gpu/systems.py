@@ -11,7 +11,7 @@ from pathlib import Path
 from surefoot.checkpoints import catalog
 from surefoot.interfaces import socket_settings
 from surefoot.jobs.spec import JobSpec
-from surefoot.local_runner.runner import LocalAttempt, Stage
+from surefoot.local_runner.runner import LocalAttempt, LocalRunner
 from surefoot.protocol.reports import Launch
 from surefoot.storage import Storage
 
@@ -49,8 +49,8 @@ def run_surefoot(model: str, gpus: Sequence[str], folder: Path, exact: bool = Fa
     )
     launch = Launch("job", 1, spec, str(folder), str(folder / "cache"), {}, {})
     begin = partial(LocalAttempt, prepare=partial(_take_a_gpu, gpus, folder))
-    with Stage(launch, len(gpus), begin) as stage:
-        if (report := stage.finish()).phase != "succeeded":
+    with LocalRunner(launch, len(gpus), begin) as runner:
+        if (report := runner.finish()).phase != "succeeded":
             raise SystemExit(f"Surefoot failed: {report.error or report.reason}")
 
 

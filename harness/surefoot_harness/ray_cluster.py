@@ -63,7 +63,7 @@ def end_session(session: int) -> None:
         time.sleep(0.05)
 
 
-class RayNode:
+class NodeProcess:
     """A raylet and every worker under it. It starts in the background; `id` waits for it."""
 
     def __init__(self, folder: Path, env: Env, **options: Any) -> None:
@@ -132,9 +132,9 @@ class RayCluster:
         self.env = {**self.node_env, "HOME": str(Path.home())}
         port = free_port()
         self.address = f"127.0.0.1:{port}"
-        self.nodes: list[RayNode] = []
+        self.nodes: list[NodeProcess] = []
         self._head_options = {"cpus": 0, "gpus": 0, "gcs_server_port": port, **head}
-        self._started: list[RayNode] = []
+        self._started: list[NodeProcess] = []
         self.start_head()
 
     def start_head(self) -> None:
@@ -150,12 +150,12 @@ class RayCluster:
         labels: Env | None = None,
         env: Env | None = None,
         **options: Any,
-    ) -> RayNode:
+    ) -> NodeProcess:
         sizes = {"cpus": cpus, "gpus": gpus, "labels": labels}
         self.nodes.append(self._start(env, address=self.address, **sizes, **options))
         return self.nodes[-1]
 
-    def node(self, node_id: str) -> RayNode:
+    def node(self, node_id: str) -> NodeProcess:
         return next(node for node in [self.head, *self.nodes] if node.id == node_id)
 
     def close(self) -> None:
@@ -169,7 +169,7 @@ class RayCluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, env: Env | None, **options: Any) -> RayNode:
+    def _start(self, env: Env | None, **options: Any) -> NodeProcess:
         folder = self._scratch / str(len(self._started))
-        self._started.append(RayNode(folder, {**self.node_env, **(env or {})}, **options))
+        self._started.append(NodeProcess(folder, {**self.node_env, **(env or {})}, **options))
         return self._started[-1]

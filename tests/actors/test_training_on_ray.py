@@ -55,9 +55,9 @@ def test_a_grow_a_kill_and_a_shrink_change_no_bit(ray, tmp_path, digest):
 FAULTS = """
 from surefoot.checkpoints import catalog
 from surefoot.training.errors import Interrupted
-from surefoot.training.comm.group import Team
+from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.comm.transport import Transport
-from surefoot.workers.elastic import group
+from surefoot.workers.elastic import group as elastic
 from surefoot.workers.elastic.state_transfer import StateTransfer
 
 def at(index):
@@ -90,7 +90,7 @@ def during_checkpoint(job, path, data):
 
 after(Transport, "all_reduce", mid_reduction)
 after(Transport, "all_to_all", mid_reduction)
-after(Team, "gather", mid_reduction)  # in shared memory: the others have begun to add up
+after(WorkerGroup, "gather", mid_reduction)  # in shared memory: the others have begun to add up
 after(elastic, "gather_bytes", finished_on_some)
 after(StateTransfer, "_pass", during_join)
 after(catalog, "write_file", during_checkpoint)
@@ -137,7 +137,7 @@ def test_a_fault_at_each_point_of_a_step_applies_each_step_once(ray, tmp_path, d
 def test_each_worker_is_pinned_to_its_own_gpu_and_gives_it_back(ray, tmp_path):
     script = mlp.script(
         after_step="from ray.util import collective\n"
-        "group = run._session.team.group\n"
+        "group = run._session.group.transport\n"
         "total = torch.ones(2)\n"
         "collective.allreduce(total, group.group_name)\n"
         "(collective.recv if group.rank else collective.send)"

@@ -10,7 +10,9 @@ from surefoot_api import server
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "Keeper", lambda *_: pytest.fail("it would have started Ray"))
+    monkeypatch.setattr(
+        server, "ControllerProcess", lambda *_: pytest.fail("it would have started Ray")
+    )
     monkeypatch.setattr(server.logging, "basicConfig", lambda **_: None)
 
     def refusal(**settings):

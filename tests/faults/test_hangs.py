@@ -49,8 +49,8 @@ def write_late(*arguments):
     if once("writing"):
         while not os.path.exists(os.environ["MARKS"] + "/awake"): pass
         (run.output_dir / "stale.txt").touch()
-        run._session.chores.publish()
-        run._session.chores.log({"loss": -1.0}, 0)
+        run._session.leader.publish()
+        run._session.leader.log({"loss": -1.0}, 0)
     return write(*arguments)
 catalog.write_file = write_late
 """

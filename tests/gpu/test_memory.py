@@ -9,11 +9,11 @@ from surefoot.training.comm.transport import Transport
 model = nn.Linear(1024, 1024)  # 8 MiB, in float64
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 run.track(model=model, opt=opt)
-team, all_reduce, process = run._session.team, Transport.all_reduce, psutil.Process()
+group, all_reduce, process = run._session.group, Transport.all_reduce, psutil.Process()
 
 def abort_in_mid_transfer(group, tensor):
     pending = all_reduce(group, tensor)
-    if step.index % 2 and team.rank == step.index // 2 % 2 and once(str(step.index)):
+    if step.index % 2 and group.rank == step.index // 2 % 2 and once(str(step.index)):
         group.abort()
     return pending
 
@@ -28,7 +28,7 @@ for step in run.steps(torch.randn(2, 1024), batch_size=2, micro_batch_size=1, ma
     opt.zero_grad(); step.backward(lambda b: model(b).square().mean()); opt.step()
     if step.index % 2 == 0:
         files, threads = process.num_fds(), process.num_threads()
-        step.log(generation=team.generation, memory=memory(), files=files, threads=threads)
+        step.log(generation=group.generation, memory=memory(), files=files, threads=threads)
 """
 
 

@@ -54,7 +54,7 @@ class ModelWorker:
 
     @property
     def _outdated(self):
-        return self._order(m.Plan) > self.generation
+        return self._order(m.Regroup) > self.generation
 
     def _do(self, activity):
         self.activity, self.ticks = activity, self.ticks + 1
@@ -123,7 +123,7 @@ class ModelWorker:
         """Returns whether a peer has finished this worker's round, and whether all are parked."""
         self._do("waiting")
         yield from self._wait(lambda: self._outdated)
-        plan = self.latest[m.Plan]
+        plan = self.latest[m.Regroup]
         if self.group:
             self.group.left.add(self.name)
         self.group = self.world.groups.setdefault(plan.generation, Group(plan.members))

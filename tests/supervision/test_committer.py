@@ -9,8 +9,8 @@ from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.storage import Storage
 from surefoot.supervision import committer
-from surefoot.supervision.committer import Committed, Keeper, Superseded
-from surefoot.workers.elastic.start_state import find_origin
+from surefoot.supervision.committer import Committed, Committer, Superseded
+from surefoot.workers.elastic.start_state import find_start_state
 from tests.support.clusters import until
 
 SPEC = JobSpec(entrypoint="train.py", checkpoint={"keep": 2})
@@ -25,16 +25,16 @@ def job(tmp_path):
 
 @pytest.fixture
 def attempt(tmp_path, job):
-    keepers = queue.SimpleQueue()
+    committers = queue.SimpleQueue()
 
     def begin(number):
-        keepers.put(one := Keeper(Launch("job", number, SPEC, str(tmp_path), "")))
+        committers.put(one := Committer(Launch("job", number, SPEC, str(tmp_path), "")))
         until(lambda: one.settled)
         return one
 
     yield begin
-    while not keepers.empty():
-        keepers.get().close()
+    while not committers.empty():
+        committers.get().close()
 
 
 def write(job, name):
@@ -100,7 +100,7 @@ def test_a_failed_checkpoint_gives_its_room_back(job, attempt):
 
 def test_a_lost_mount_does_not_pass_for_a_job_without_checkpoints(job, tmp_path):
     storage = Storage(str(tmp_path))
-    assert find_origin(storage, "job", SPEC).step == 0
+    assert find_start_state(storage, "job", SPEC).step == 0
     job.remove()
     with pytest.raises(FileNotFoundError, match="no longer at"):
-        find_origin(storage, "job", SPEC)
+        find_start_state(storage, "job", SPEC)

@@ -125,7 +125,7 @@ class World:
         elif known is not None and known.status is not Status.KILLED:
             if stored := self.now >= self.outage_until:
                 self.checkpoint = message.manifest
-                self.machine.setbacks.checkpoint(self.checkpoint)
+                self.machine.failures.checkpoint(self.checkpoint)
             if message.asked is not None:
                 self.machine.saved(message.asked, stored)
 
@@ -227,7 +227,7 @@ class World:
     def _check_order(self, worker, order):
         assert worker.name not in self.removed, f"{order} went to {worker.name}, which is out"
         match order:
-            case m.Plan():
+            case m.Regroup():
                 assert order.generation >= max(self.plans, default=0), "generations must rise"
                 assert self.plans.setdefault(order.generation, order.members) == order.members
                 assert not self.removed & set(order.members), "a plan names a worker which is out"

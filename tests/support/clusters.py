@@ -17,8 +17,8 @@ import psutil
 
 from surefoot import Client
 from surefoot_harness.ray_cluster import (  # noqa: F401  (tests import these from here)
+    NodeProcess,
     RayCluster,
-    RayNode,
     alive,
     clean_env,
     end_session,

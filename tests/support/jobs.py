@@ -9,7 +9,7 @@ import torch
 
 from surefoot.checkpoints import catalog
 from surefoot.jobs.spec import JobSpec
-from surefoot.local_runner.runner import Stage
+from surefoot.local_runner.runner import LocalRunner
 from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint
 from surefoot.storage import Storage
 from tests.support import devices
@@ -34,7 +34,7 @@ def die_once(name="died"):
 _numbers = itertools.count()
 
 
-class Job(Stage):
+class Job(LocalRunner):
     """`Job(tmp_path, script, workers=2, breakpoints=[3], exact=True)`; other keywords are spec."""
 
     def __init__(self, folder, script, workers=1, breakpoints=(), begin=None, files=None, **spec):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from surefoot.scheduling.model import GROUP_LABEL, Job, Node, Policy, Shape, Snapshot
+from surefoot.scheduling.model import GROUP_LABEL, ClusterSnapshot, Job, Node, Policy, Shape
 from surefoot.scheduling.scheduler import schedule
 
 GPU = Shape.of(1, 1)
@@ -49,7 +49,7 @@ class World:
 
     def snapshot(self):
         nodes, jobs = list(self.nodes.values()), list(self.jobs.values())
-        return Snapshot(self.now, nodes, jobs, self.groups, self.policy)
+        return ClusterSnapshot(self.now, nodes, jobs, self.groups, self.policy)
 
     def turn(self):
         self.now += 1

@@ -41,11 +41,11 @@ class World:
             case Start(worker=worker):
                 self.hear(worker, m.Hello(1, gpu=worker[1:]))
                 self.hear(worker, m.Ready())
-            case Send(worker, m.Muster(generation)):
-                self.hear(worker, m.Mustered(generation, f"address-of-{worker}", 1000))
+            case Send(worker, m.Prepare(generation)):
+                self.hear(worker, m.Prepared(generation, f"address-of-{worker}", 1000))
             case Send(worker, m.Spawn(generation, env)):
                 self.runs.setdefault(generation, {})[worker] = env
-            case Send(worker, m.Halt(grace=grace)):
+            case Send(worker, m.Terminate(grace=grace)):
                 self.halts[worker] = grace
             case Send(worker, m.Collect(generation)):
                 self.collects += 1

@@ -9,16 +9,16 @@ import torch
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.storage import Storage
-from surefoot.training.state.training_state import State
-from surefoot.workers.elastic.checkpoint_writer import Draft, Saver
+from surefoot.training.state.training_state import TrainingState
+from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter, Draft
 
 
 def test_each_checkpoint_holds_its_own_step_though_memory_is_reused(tmp_path, monkeypatch):
     job, sent, let_write = Storage(str(tmp_path)).job("job"), Queue(), threading.Event()
     write = catalog.write_file
     monkeypatch.setattr(catalog, "write_file", lambda *args: let_write.wait(30) and write(*args))
-    saver, weight = Saver(job, SimpleNamespace(send=sent.put)), torch.zeros(100)
-    state = State(torch.device("cpu"), values={"weight": weight})
+    saver, weight = CheckpointWriter(job, SimpleNamespace(send=sent.put)), torch.zeros(100)
+    state = TrainingState(torch.device("cpu"), values={"weight": weight})
 
     def save(step):
         weight.fill_(step)

@@ -1,17 +1,17 @@
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 from surefoot.workers import heartbeat
 
 
 def test_a_beat_is_of_one_moment_though_the_script_moves_on_meanwhile(monkeypatch):
     monkeypatch.setattr(heartbeat, "_STILL", -1)
-    pulse = Pulse()
-    waiting = pulse.doing("waiting")
+    progress = Progress()
+    waiting = progress.doing("waiting")
 
     def mask(stack):  # called as the stack is read
         waiting.__enter__()
         return stack
 
-    heart = heartbeat.Vitals(pulse, mask)
+    heart = heartbeat.Heartbeat(progress, mask)
     beats = [heart.beat()[0] for _ in range(3)]
     assert [(beat.ticks, beat.activity) for beat in beats] == [
         (0, "script"),

@@ -59,8 +59,8 @@ def test_a_newcomer_that_has_it_passes_it_on_when_the_source_dies(tmp_path):
         if transfer.source == 1 and once("lost"):  # the end of the chain
             while not marked("killed"):
                 time.sleep(0.01)
-            transfer.group.abort()
-            transfer.group.wait(transfer.group.all_reduce(torch.ones(1)))
+            transfer.transport.abort()
+            transfer.transport.wait(transfer.transport.all_reduce(torch.ones(1)))
         return snapshot
 
     StateTransfer.receive = receive_or_lose_it

@@ -20,7 +20,7 @@ def loss_fn(batch):
         die_once()
     if step.index == 1 and number == run.params.get("survivor's last"):
         once("survivor")
-        while run.params["early"] and not run._session.team.outdated: pass
+        while run.params["early"] and not run._session.group.outdated: pass
     return F.mse_loss(model(batch[0]), batch[1])
 
 data = TensorDataset(ids, y)
@@ -63,19 +63,19 @@ def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tm
     """Its peers have finished that step, and one of them dies, so that the ranks change."""
     missing = """
     from surefoot.training.errors import Interrupted
-    from surefoot.workers.elastic import group
-    gather = group.gather_bytes
+    from surefoot.workers.elastic import group as elastic
+    gather = elastic.gather_bytes
 
     def gather_and_miss(group, size, data):
         found = gather(group, size, data)
-        if not data and "step" in globals() and step.index == 0 and run._session.team.rank == 1:
+        if not data and "step" in globals() and step.index == 0 and run._session.group.rank == 1:
             if once("missed"):
                 raise Interrupted("the last transfer failed here only")
         return found
 
-    group.gather_bytes = gather_and_miss
+    elastic.gather_bytes = gather_and_miss
     """
-    dying = MIXED + "    if run.is_leader and run._session.team.size == 3: die_once()\n"
+    dying = MIXED + "    if run.is_leader and run._session.group.size == 3: die_once()\n"
     spec = {"device": "fake", "exact": True}
     job = run(tmp_path, cases.script(missing, dying), 3, **spec)
     assert {mark.name for mark in job.marks.iterdir()} == {"missed", "died"}
@@ -85,13 +85,13 @@ def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tm
 
 def test_the_old_group_is_aborted_however_late_the_links_handler_runs(tmp_path):
     train = """
-    from surefoot.protocol.messages import Plan
-    team, groups = run._session.team, set()
-    del run._session._link.handlers[Plan]
+    from surefoot.protocol.messages import Regroup
+    group, groups = run._session.group, set()
+    del run._session._channel.handlers[Regroup]
     run.track(model=model)
     for step in run.steps(data, batch_size=8, micro_batch_size=2, epochs=1):
         step.backward(loss_fn)
-        groups.add(team.group)
+        groups.add(group.transport)
     result = lambda: sorted(group._aborted for group in groups)
     """
     with Job(tmp_path, cases.script(cases.REGRESSION, train), 2, [2]) as job:
@@ -104,7 +104,7 @@ def test_the_old_group_is_aborted_however_late_the_links_handler_runs(tmp_path):
 def test_a_dead_leaders_metrics_arrive_however_many_it_had_not_sent(tmp_path):
     train = """
     run.track(model=model)
-    link = run._session._link
+    link = run._session._channel
     for step in run.steps(data, batch_size=8, micro_batch_size=4, epochs=1):
         step.backward(loss_fn)
         if run.is_leader and step.index == 1 and once("holding"):

@@ -22,7 +22,7 @@ from surefoot.store.jobs import change_state, update_job
 from surefoot.store.records import append_records
 from surefoot.store.snapshots import write_snapshot
 from surefoot.store.vault import UnreadableSecrets, Vault
-from surefoot_actors.controller.transitions import Verdict, sentences
+from surefoot_actors.controller.transitions import Transition, sentences
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Ledger:
         self.settle(
             job.row.id,
             job.row.attempt,
-            lambda now: Verdict(now.row.state, now.row.reason, {"notes": notes.column()}),
+            lambda now: Transition(now.row.state, now.row.reason, {"notes": notes.column()}),
             [event],
         )
 
@@ -99,10 +99,10 @@ class Ledger:
         self,
         job_id: str,
         attempt: int,
-        decide: Callable[[OpenJob], Verdict | None],
+        decide: Callable[[OpenJob], Transition | None],
         records: Sequence[Record] = (),
     ) -> None:
-        """Store the records together with the verdict on an attempt, or neither."""
+        """Store the records together with the transition on an attempt, or neither."""
         try:
             self._settle(job_id, attempt, decide, records)
         except (*OUTAGE, LeaseLost):
@@ -145,16 +145,16 @@ class Ledger:
         self,
         job_id: str,
         attempt: int,
-        decide: Callable[[OpenJob], Verdict | None],
+        decide: Callable[[OpenJob], Transition | None],
         records: Sequence[Record],
     ) -> None:
         with self._lease.write() as connection:
             job = control.read_job(connection, job_id, lock=True)
             current = job and job.row.state in ACTIVE and job.row.attempt == attempt
-            if job and current and (verdict := decide(job)):
+            if job and current and (transition := decide(job)):
                 cap = self._settings.max_log_bytes
                 append_records(connection, job_id, records, max_log_bytes=cap)
-                _carry_out(connection, job, verdict)
+                _carry_out(connection, job, transition)
                 job = control.read_job(connection, job_id)
         self._remember(job_id, job)
 
@@ -165,8 +165,10 @@ class Ledger:
             self.jobs.pop(job_id, None)
 
 
-def _carry_out(connection: Connection, job: OpenJob, verdict: Verdict) -> None:
-    if verdict.state == job.row.state:
-        update_job(connection, job.row.id, reason=verdict.reason, **verdict.columns)
+def _carry_out(connection: Connection, job: OpenJob, transition: Transition) -> None:
+    if transition.state == job.row.state:
+        update_job(connection, job.row.id, reason=transition.reason, **transition.columns)
     else:
-        change_state(connection, job.row.id, verdict.state, verdict.reason, **verdict.columns)
+        change_state(
+            connection, job.row.id, transition.state, transition.reason, **transition.columns
+        )

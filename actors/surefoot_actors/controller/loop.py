@@ -8,7 +8,7 @@ from functools import partial
 
 from surefoot.jobs.states import ACTIVE, State
 from surefoot.protocol.reports import Orders
-from surefoot.scheduling.model import Allocation, Snapshot
+from surefoot.scheduling.model import Allocation, ClusterSnapshot
 from surefoot.scheduling.scheduler import schedule
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.store.control import Lease, OpenJob
@@ -17,8 +17,8 @@ from surefoot_actors.controller import cluster_snapshot, transitions
 from surefoot_actors.controller.cluster_snapshot import History, RayNode
 from surefoot_actors.controller.demand import Demand
 from surefoot_actors.controller.ledger import Ledger
-from surefoot_actors.controller.supervisor_handle import Answer, Link, Lost, Supervisors
-from surefoot_actors.controller.transitions import Halt, Verdict
+from surefoot_actors.controller.supervisor_handle import Answer, Lost, SupervisorHandle, Supervisors
+from surefoot_actors.controller.transitions import Halt, Transition
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Controller:
         self.closing = False  # start nothing more, and stop what runs
         self._ledger, self._lease, self._settings = ledger, lease, settings
         self._supervisors = Supervisors(lease.installation, wake)
-        self._links: dict[str, Link] = {}
+        self._handles: dict[str, SupervisorHandle] = {}
         self._history: defaultdict[str, History] = defaultdict(History)
         self._strangers, self._demand = cluster_snapshot.Strangers(), Demand()
         self._nodes: list[RayNode] = []
@@ -61,7 +61,7 @@ class Controller:
                 pass
         changed = self._ledger.refresh()
         changed |= self._match_links()
-        for job_id in list(self._links):
+        for job_id in list(self._handles):
             changed |= self._hear(job_id)
         if changed:
             self._brisk_until = time.monotonic() + BRISK_FOR
@@ -95,25 +95,27 @@ class Controller:
         return "The Ray head was given notice" if self._head and self._head.draining else None
 
     def _halt(self, job: OpenJob) -> Halt | None:
-        link = self._links.get(job.row.id)
+        handle = self._handles.get(job.row.id)
         # An adopted job that has not been heard from yet gets the benefit of the doubt.
-        has_run = link is None or link.has_run or job.row.state == State.RUNNING
+        has_run = handle is None or handle.has_run or job.row.state == State.RUNNING
         return transitions.halt(job, time.time(), has_run=has_run, closing=self._ending())
 
     def _match_links(self) -> bool:
         """End the supervisors of jobs that are over, and adopt those of active jobs."""
         active = {job.row.id: job.row.attempt for job in self._active()}
         over = [
-            job_id for job_id, link in self._links.items() if active.get(job_id) != link.attempt
+            job_id
+            for job_id, handle in self._handles.items()
+            if active.get(job_id) != handle.attempt
         ]
         for job_id in over:
-            self._links.pop(job_id).kill()
+            self._handles.pop(job_id).kill()
             self._history.pop(job_id, None)
-        unlinked = active.keys() - self._links.keys()
+        unlinked = active.keys() - self._handles.keys()
         for job_id in unlinked:
-            if link := self._supervisors.find(job_id, active[job_id]):
+            if handle := self._supervisors.find(job_id, active[job_id]):
                 log.info("Adopted job %s", job_id)
-                self._links[job_id] = link
+                self._handles[job_id] = handle
             else:
                 cause = "Its supervisor is gone, as after a restart of Ray"
                 self._lose(job_id, active[job_id], cause, blame=False)
@@ -121,8 +123,8 @@ class Controller:
 
     def _remove_orphans(self) -> None:
         for job_id, attempt in self._supervisors.living():
-            link = self._links.get(job_id)
-            if link is None or link.attempt != attempt:
+            handle = self._handles.get(job_id)
+            if handle is None or handle.attempt != attempt:
                 with self._lease.write():  # or it could be a successor's
                     pass
                 if orphan := self._supervisors.find(job_id, attempt):
@@ -131,27 +133,27 @@ class Controller:
 
     def _hear(self, job_id: str) -> bool:
         """Returns whether the scheduler has news."""
-        link, before = self._links[job_id], self._ledger.jobs[job_id]
+        handle, before = self._handles[job_id], self._ledger.jobs[job_id]
         patience, halted = self._settings.supervisor_timeout, self._halt(before)
         if halted and halted.stop == "cancel":
             patience = min(patience, CANCEL_PATIENCE)
-        match link.poll(patience):
+        match handle.poll(patience):
             case Lost(cause):
                 log.warning("Job %s: %s", job_id, cause)
-                self._lose(job_id, link.attempt, cause, blame=True)
+                self._lose(job_id, handle.attempt, cause, blame=True)
             case Answer(_, report) as answer:
                 history, now = self._history[job_id], time.time()
                 history.avoid = {node: history.avoid.get(node, now) for node in report.avoid}
                 decide = partial(self._judge, answer)
-                self._ledger.settle(job_id, link.attempt, decide, report.records)
+                self._ledger.settle(job_id, handle.attempt, decide, report.records)
         after = self._ledger.jobs.get(job_id)
         if after is None or after.row.state not in ACTIVE:
-            self._links.pop(job_id).kill()
+            self._handles.pop(job_id).kill()
             self._history.pop(job_id, None)
             return True
         return _standing(before) != _standing(after)
 
-    def _judge(self, answer: Answer, job: OpenJob) -> Verdict | None:
+    def _judge(self, answer: Answer, job: OpenJob) -> Transition | None:
         if job.row.acked != answer.orders.acked:
             return None  # a commit that seemed to fail went through, so these records are stored
         allocation = self._allocations.get(job.row.id)
@@ -159,7 +161,7 @@ class Controller:
         return transitions.after_report(job, answer.report, time.time(), self._halt(job), remark)
 
     def _lose(self, job_id: str, attempt: int, cause: str, *, blame: bool) -> None:
-        def decide(job: OpenJob) -> Verdict:
+        def decide(job: OpenJob) -> Transition:
             return transitions.after_loss(job, time.time(), self._halt(job), cause, blame=blame)
 
         self._ledger.settle(job_id, attempt, decide)
@@ -176,7 +178,9 @@ class Controller:
         ]
         nodes = self._strangers.nodes(now, self._nodes, asking)
         settings = self._settings
-        allocations = schedule(Snapshot(now, nodes, asking, settings.node_groups, settings.policy))
+        allocations = schedule(
+            ClusterSnapshot(now, nodes, asking, settings.node_groups, settings.policy)
+        )
         self._allocations = allocations
         self._demand.show(allocations, {job.id: job.shape for job in asking}, self._nodes)
         for job_id, allocation in allocations.items():
@@ -191,7 +195,7 @@ class Controller:
             if head and allocation.nodes and (launch := self._ledger.start(job, allocation.nodes)):
                 history.grown_at = now
                 try:
-                    self._links[launch.job_id] = self._supervisors.start(launch, head.id)
+                    self._handles[launch.job_id] = self._supervisors.start(launch, head.id)
                 except Exception as error:
                     cause = f"Its supervisor could not be started.\n{error}"
                     self._lose(launch.job_id, launch.attempt, cause, blame=True)
@@ -206,15 +210,15 @@ class Controller:
         """Returns how soon more are due."""
         usable = {node.id for node in self._nodes if not node.draining}
         draining = frozenset(node.id for node in self._nodes if node.draining)
-        interval = max(pause, len(self._links) / SYNCS_PER_SECOND)
+        interval = max(pause, len(self._handles) / SYNCS_PER_SECOND)
         for job in self._active():
-            if (link := self._links.get(job.row.id)) and self._lease.age < self._lease.seconds:
+            if (handle := self._handles.get(job.row.id)) and self._lease.age < self._lease.seconds:
                 nodes = {node: count for node, count in job.notes.nodes.items() if node in usable}
                 halted = self._halt(job)
                 stop = halted.stop if halted else None
                 least = job.row.spec.workers.min
                 orders = Orders(nodes, job.row.acked, stop, draining, least=least)
-                pause = min(pause, link.send(orders, interval))
+                pause = min(pause, handle.send(orders, interval))
         return pause
 
     def _publish(self) -> None:

@@ -40,7 +40,7 @@ class Supervisors:
     def __init__(self, installation: str, answered: Callable[[], None]) -> None:
         self._prefix, self._answered = f"supervisor-{installation}-", answered
 
-    def start(self, launch: Launch, head: str) -> "Link":
+    def start(self, launch: Launch, head: str) -> "SupervisorHandle":
         # On the head, since other nodes come and go.
         actor = SupervisorActor.options(  # type: ignore[attr-defined]
             name=self._name(launch.job_id, launch.attempt),
@@ -48,14 +48,14 @@ class Supervisors:
             lifetime="detached",
             scheduling_strategy=NodeAffinitySchedulingStrategy(head, soft=False),
         ).remote(launch)
-        return Link(actor, launch.attempt, self._answered, silence=-_TIME_TO_START)
+        return SupervisorHandle(actor, launch.attempt, self._answered, silence=-_TIME_TO_START)
 
-    def find(self, job_id: str, attempt: int) -> "Link | None":
+    def find(self, job_id: str, attempt: int) -> "SupervisorHandle | None":
         try:
             actor = ray.get_actor(self._name(job_id, attempt), NAMESPACE)
         except ValueError:
             return None
-        return Link(actor, attempt, self._answered)
+        return SupervisorHandle(actor, attempt, self._answered)
 
     def living(self) -> list[tuple[str, int]]:
         names = [name for name in ray.util.list_named_actors() if name.startswith(self._prefix)]
@@ -66,7 +66,7 @@ class Supervisors:
         return f"{self._prefix}{job_id}-{attempt}"
 
 
-class Link:
+class SupervisorHandle:
     """`answered` is called, on a thread of Ray's, when `poll` has something."""
 
     def __init__(

@@ -26,7 +26,7 @@ class Halt:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Transition:
     state: State
     reason: str
     columns: dict[str, Any] = field(default_factory=dict)
@@ -59,7 +59,7 @@ def halt(job: OpenJob, now: float, *, has_run: bool, closing: str | None) -> Hal
 
 def after_report(
     job: OpenJob, report: Report, now: float, halted: Halt | None, remark: str | None
-) -> Verdict:
+) -> Transition:
     """`remark` is the scheduler's, on why the job has the workers it has."""
     row = job.row
     elapsed = max(0, now - job.notes.counted_at)
@@ -85,22 +85,22 @@ def after_report(
         columns["total_steps"] = report.total_steps  # a loop of unknown length may follow
     match report.phase:
         case "succeeded":
-            return Verdict(State.SUCCEEDED, sentences(report.reason), columns)
+            return Transition(State.SUCCEEDED, sentences(report.reason), columns)
         case "failed":
             columns["error"] = report.error
-            return Verdict(State.FAILED, sentences(report.reason), columns)
+            return Transition(State.FAILED, sentences(report.reason), columns)
         case "stopped":
             state, why = (halted.state, halted.reason) if halted else (State.QUEUED, report.reason)
             return _ended(OpenJob(row, notes), now, state, why, columns)
     reason = (
         sentences(halted.meanwhile, report.reason) if halted else sentences(report.reason, remark)
     )
-    return Verdict(State(report.phase), reason, columns)
+    return Transition(State(report.phase), reason, columns)
 
 
 def after_loss(
     job: OpenJob, now: float, halted: Halt | None, cause: str, *, blame: bool
-) -> Verdict:
+) -> Transition:
     """For a job whose supervisor is gone. Without `blame`, all of Ray went with it."""
     lost_at = job.notes.counted_at if job.row.state == State.RUNNING else job.notes.lost_at
     job = OpenJob(job.row, replace(job.notes, losses=job.notes.losses + blame, lost_at=lost_at))
@@ -119,14 +119,14 @@ def sentences(*parts: str | None) -> str:
     return ". ".join(part.rstrip(".") for part in parts if part)
 
 
-def _ended(job: OpenJob, now: float, state: State, why: str, columns: dict[str, Any]) -> Verdict:
+def _ended(job: OpenJob, now: float, state: State, why: str, columns: dict[str, Any]) -> Transition:
     reason = sentences(why)
     if state == State.QUEUED:
         notes = replace(job.notes, nodes={}, since=now, requeue=reason)
         columns = {**columns, "queued_at": job.row.queued_at}  # it keeps its place in the queue
     else:
         notes = replace(job.notes, nodes={}, requeue=None, losses=0, lost_at=None)
-    return Verdict(state, reason, {**columns, "workers": (), "notes": notes.column()})
+    return Transition(state, reason, {**columns, "workers": (), "notes": notes.column()})
 
 
 def _duration(seconds: float) -> str:

@@ -11,10 +11,10 @@ def verify(spec_file: SpecFile, overrides: Overrides = None) -> None:
     if spec.pip:
         enter_environment(spec, spec_file.parent)
     from surefoot.client.errors import ClientError
-    from surefoot.local_runner import verify as rehearsal
+    from surefoot.local_runner import verify as runner
 
     try:
-        verdict = rehearsal.verify(spec, spec_file.parent, typer.echo)
+        verdict = runner.verify(spec, spec_file.parent, typer.echo)
     except ClientError as error:
         refuse(str(error))
     typer.echo(verdict.explanation)

@@ -15,7 +15,7 @@ from surefoot_api import schemas
 from surefoot_api.auth import authenticate
 from surefoot_api.problems import DATABASE_OUTAGES
 from surefoot_api.service import AnyJob, Served
-from surefoot_api.streaming import POSITION_PATTERN, Feed, Part, Position
+from surefoot_api.streaming import POSITION_PATTERN, Feed, Part, StreamPosition
 
 router = APIRouter(tags=["Events, logs and metrics"])
 
@@ -104,7 +104,7 @@ async def stream(
     last_event_id: Annotated[str | None, Header(pattern=POSITION_PATTERN)] = None,
 ) -> AsyncIterator[ServerSentEvent]:
     """Messages named `job`, `events`, `logs` and `metrics`; and `end` once the job has finished."""
-    position = Position.parse(last_event_id or cursor)
+    position = StreamPosition.parse(last_event_id or cursor)
     feed = Feed(job.id, request.state.caller, position, frozenset(include), worker, search, system)
 
     def poll() -> list[ServerSentEvent]:

@@ -16,7 +16,7 @@ from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
 from surefoot_harness.ray_cluster import RayCluster
 from surefoot_harness.soak.faults import DECK, Faults, are_gone, have_exited, training
-from surefoot_harness.soak.harness import STEPS, Broken, Ground, Json, wait
+from surefoot_harness.soak.harness import STEPS, Harness, Json, SoakFailure, wait
 
 _STEPS_BETWEEN = 5
 _LAST_FAULT_BEFORE = STEPS - 100
@@ -32,7 +32,7 @@ class Cost:
 
 @dataclass
 class Soak:
-    ground: Ground
+    harness: Harness
     random: Random
     digest: str
     costs: list[Cost] = field(default_factory=list)
@@ -42,32 +42,32 @@ class Soak:
     same: int = 0
 
     def run(self, kinds: list[str]) -> None:
-        ground = self.ground
+        harness = self.harness
         while len(self.costs) < len(kinds):
-            ground.submit()
+            harness.submit()
             self.stored = set()
             while len(self.costs) < len(kinds):
-                job = ground.until("two workers to train", lambda job: training(job)[1:])
+                job = harness.until("two workers to train", lambda job: training(job)[1:])
                 if job["step"] >= _LAST_FAULT_BEFORE:
                     break
                 self.costs.append(self._throw(kinds[len(self.costs)], job))
-            ground.hurry()
-            self._check(ground.until("the job to finish", lambda _: False))
+            harness.hurry()
+            self._check(harness.until("the job to finish", lambda _: False))
 
     def _throw(self, kind: str, job: Json) -> Cost:
-        ground, seen = self.ground, len(self.ground.events())
+        harness, seen = self.harness, len(self.harness.events())
         label = f"{len(self.costs) + 1:4} {kind} at step {job['step']}"
         print(label, end=": ", flush=True)
         # A file is safe once a checkpoint lists it. Before that it can die with its leader.
-        for manifest in catalog.list_checkpoints(Storage(str(ground.storage)))[-1:]:
+        for manifest in catalog.list_checkpoints(Storage(str(harness.storage)))[-1:]:
             self.stored |= manifest.artifacts.keys()
-        blow = getattr(Faults(ground, job, self.random), kind)()
-        left = ground.until("those hit to go", lambda now: are_gone(blow.victims, now))
+        blow = getattr(Faults(harness, job, self.random), kind)()
+        left = harness.until("those hit to go", lambda now: are_gone(blow.victims, now))
         wait("their processes to end", lambda: have_exited(blow.victims))
         step, old = max(job["step"], left["step"]), {victim["id"] for victim in blow.victims}
-        ground.until("training to go on", lambda now: now["step"] >= step + _STEPS_BETWEEN)
+        harness.until("training to go on", lambda now: now["step"] >= step + _STEPS_BETWEEN)
 
-        events = ground.events()[seen:]
+        events = harness.events()[seen:]
         recoveries = [event["data"] for event in events if event["kind"] == "recovered"]
         resumed = [event["step"] for event in events if event["kind"] == "resumed"]
         redone = sum(recovery["steps_redone"] for recovery in recoveries)
@@ -87,7 +87,7 @@ class Soak:
         return cost
 
     def _check(self, job: Json) -> None:
-        client = self.ground.client
+        client = self.harness.client
         self.jobs, self.same = self.jobs + 1, self.same + (job["digest"] == self.digest)
         print(f"Job {self.jobs} ended with digest {job['digest']}")
         if job["digest"] != self.digest:
@@ -131,13 +131,13 @@ def main(faults: int, seed: int, nodes: int, only: list[str]) -> int:
     kinds = list(islice(deal(Random(seed), only), faults))
     folder = Path(tempfile.mkdtemp(prefix="surefoot-soak-"))
     print(f"Starting {nodes} nodes and a server, whose home and log are in {folder}", flush=True)
-    with RayCluster() as cluster, closing(Ground(folder, cluster, nodes)) as ground:
-        soak = Soak(ground, Random(seed), "")
+    with RayCluster() as cluster, closing(Harness(folder, cluster, nodes)) as harness:
+        soak = Soak(harness, Random(seed), "")
         try:
-            soak.digest = ground.undisturbed_digest()
-            ground.connect()
+            soak.digest = harness.undisturbed_digest()
+            harness.connect()
             soak.run(kinds)
-        except Broken as problem:
+        except SoakFailure as problem:
             soak.problems.append(str(problem))
     print("\n".join(soak.summary()))
     if soak.problems:

@@ -10,8 +10,8 @@ from random import Random
 
 import psutil
 
-from surefoot_harness.ray_cluster import RayNode, alive
-from surefoot_harness.soak.harness import HEARTBEAT_TIMEOUT, WORKERS_PER_NODE, Ground, Json, wait
+from surefoot_harness.ray_cluster import NodeProcess, alive
+from surefoot_harness.soak.harness import HEARTBEAT_TIMEOUT, WORKERS_PER_NODE, Harness, Json, wait
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def training(job: Json) -> list[Json]:
 
 @dataclass
 class Faults:
-    ground: Ground
+    harness: Harness
     job: Json  # as it was a moment ago, with two workers or more in training
     random: Random
 
@@ -88,7 +88,7 @@ class Faults:
 
     def corrupt_checkpoint(self) -> Blow:
         """And then kill every worker, so that it is needed."""
-        manifests = self.ground.storage / "checkpoints"
+        manifests = self.harness.storage / "checkpoints"
         wait("two checkpoints", lambda: len(list(manifests.glob("*/manifest.json"))) > 1)
         victims = _signal(training(self.job), signal.SIGSTOP)
         newest = max(manifests.glob("*/manifest.json")).parent
@@ -98,44 +98,44 @@ class Faults:
 
     def storage_outage(self) -> Blow:
         """As when a mount is lost."""
-        ground, seen = self.ground, len(self.ground.events())
+        harness, seen = self.harness, len(self.harness.events())
 
         def told(kind: str) -> Callable[[Json], bool]:
-            return lambda _: any(event["kind"] == kind for event in ground.events()[seen:])
+            return lambda _: any(event["kind"] == kind for event in harness.events()[seen:])
 
-        ground.mount(there=False)
-        ground.until("a warning about the storage", told("storage_failed"))
-        ground.mount(there=True)
-        ground.until("saving to recover", told("storage_recovered"))
+        harness.mount(there=False)
+        harness.until("a warning about the storage", told("storage_failed"))
+        harness.mount(there=True)
+        harness.until("saving to recover", told("storage_recovered"))
         return Blow()
 
     def kill_supervisor(self) -> Blow:
-        for process in self.ground.cluster.head.processes():
+        for process in self.harness.cluster.head.processes():
             with suppress(psutil.NoSuchProcess):
                 if process.name().startswith("ray::Supervisor"):
                     process.kill()
-        self.ground.until("a new attempt", lambda job: job["attempt"] > self.job["attempt"])
+        self.harness.until("a new attempt", lambda job: job["attempt"] > self.job["attempt"])
         return Blow(training(self.job), total=True)
 
     def kill_controller(self) -> Blow:
-        (controller,) = wait("a controller", self.ground.controllers)
+        (controller,) = wait("a controller", self.harness.controllers)
         controller.kill()
         return Blow()
 
     def pause(self) -> Blow:
-        self.ground.client.pause(self.job)
+        self.harness.client.pause(self.job)
         if (
-            self.ground.until("the pause", lambda job: job["state"] == "paused")["state"]
+            self.harness.until("the pause", lambda job: job["state"] == "paused")["state"]
             == "paused"
         ):
-            self.ground.client.resume(self.job)
+            self.harness.client.resume(self.job)
         return Blow(training(self.job), orderly=True)
 
     def resize(self) -> Blow:
-        sizes = set(range(2, self.ground.most_workers + 1)) - {self.job["spec"]["workers"]["max"]}
+        sizes = set(range(2, self.harness.most_workers + 1)) - {self.job["spec"]["workers"]["max"]}
         size = self.random.choice(sorted(sizes))
-        self.ground.client.scale(self.job, size)
-        self.ground.until(
+        self.harness.client.scale(self.job, size)
+        self.harness.until(
             "the resize", lambda job: len(job["workers"]) == len(training(job)) == size
         )
         return Blow()
@@ -143,17 +143,17 @@ class Faults:
     def _any_worker(self) -> Json:
         return self.random.choice(training(self.job))
 
-    def _any_node(self) -> tuple[RayNode, list[Json]]:
+    def _any_node(self) -> tuple[NodeProcess, list[Json]]:
         node = self._any_worker()["node"]
         here = [worker for worker in self.job["workers"] if worker["node"] == node]
-        return self.ground.cluster.node(node), here
+        return self.harness.cluster.node(node), here
 
-    def _replace(self, node: RayNode) -> None:
+    def _replace(self, node: NodeProcess) -> None:
         node.kill()
-        self.ground.await_node(self.ground.cluster.add_node(WORKERS_PER_NODE))
+        self.harness.await_node(self.harness.cluster.add_node(WORKERS_PER_NODE))
 
     def _see_off(self, victims: list[Json]) -> None:
-        self.ground.until("the workers to be evicted", lambda job: are_gone(victims, job))
+        self.harness.until("the workers to be evicted", lambda job: are_gone(victims, job))
 
 
 def are_gone(victims: list[Json], job: Json) -> bool:

@@ -15,7 +15,7 @@ import psutil
 
 from surefoot.client import Client, ClientError
 from surefoot.home import TOKEN_FILE, URL_FILE
-from surefoot_harness.ray_cluster import RayCluster, RayNode, clean_env, end_session
+from surefoot_harness.ray_cluster import NodeProcess, RayCluster, clean_env, end_session
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -35,7 +35,7 @@ _SPEC = {
 }
 
 
-class Broken(Exception):
+class SoakFailure(Exception):
     """A promise was not kept, and the soak cannot go on."""
 
 
@@ -43,12 +43,12 @@ def wait(what: str, condition: Callable[[], T | None]) -> T:
     deadline = time.monotonic() + _PATIENCE
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise Broken(f"Waited {_PATIENCE:g} s in vain for {what}.")
+            raise SoakFailure(f"Waited {_PATIENCE:g} s in vain for {what}.")
         time.sleep(0.2)
     return value
 
 
-class Ground:
+class Harness:
     def __init__(self, folder: Path, cluster: RayCluster, nodes: int) -> None:
         self.cluster = cluster
         self.job = ""
@@ -75,13 +75,13 @@ class Ground:
                 start_new_session=True,
             )
 
-    def await_node(self, node: RayNode, tries: int = 3) -> None:
+    def await_node(self, node: NodeProcess, tries: int = 3) -> None:
         """Ray gives a node 30 s to start, which on a busy machine may not do."""
         try:
             assert node.id
         except RuntimeError as error:
             if tries == 1:
-                raise Broken(str(error)) from None
+                raise SoakFailure(str(error)) from None
             node.kill()
             self.cluster.nodes.remove(node)
             self.await_node(self.cluster.add_node(WORKERS_PER_NODE), tries - 1)
@@ -92,7 +92,7 @@ class Ground:
         url = self._home / URL_FILE
         wait("the server to start", lambda: url.exists() or self._server.poll() is not None)
         if not url.exists():
-            raise Broken("The server did not start.")
+            raise SoakFailure("The server did not start.")
         self.client = Client(url.read_text().strip(), (self._home / TOKEN_FILE).read_text().strip())
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class Ground:
         command = [*_SUREFOOT, "run", spec.name]
         ran = subprocess.run(command, cwd=spec.parent, env=clean_env(), capture_output=True)
         if not (found := re.search(rb"digest ([0-9a-f]+)", ran.stdout)):
-            raise Broken(f"The job failed undisturbed.\n{ran.stderr.decode()}")
+            raise SoakFailure(f"The job failed undisturbed.\n{ran.stderr.decode()}")
         return found[1].decode()
 
     def submit(self) -> None:
@@ -151,7 +151,7 @@ class Ground:
         def check() -> Json | None:
             job = self.now()
             if job["state"] in ("failed", "cancelled"):
-                raise Broken(f"The job {job['state']}: {job['reason']}")
+                raise SoakFailure(f"The job {job['state']}: {job['reason']}")
             return job if job["state"] == "succeeded" or condition(job) else None
 
         return wait(what, check)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import httpx2
 
 from surefoot.client import downloads
-from surefoot.client.connection import Json, Outage, Session, segment
+from surefoot.client.connection import Connection, Json, Outage, segment
 from surefoot.client.errors import ClientError, Unreachable
 from surefoot.client.sweeps import SweepMethods, only_match
 from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
@@ -30,19 +30,19 @@ class Client(SweepMethods):
     def __init__(
         self, url: str | None = None, token: str | None = None, *, patience: float = 900
     ) -> None:
-        self._session = Session(url, token)
+        self._connection = Connection(url, token)
         self._patience = patience
 
     @property
     def url(self) -> str:
-        return self._session.url
+        return self._connection.url
 
     @property
     def token(self) -> str:
-        return self._session.token
+        return self._connection.token
 
     def close(self) -> None:
-        self._session.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -66,10 +66,10 @@ class Client(SweepMethods):
         parsed, code = read_spec(spec, code, overrides)
         if parsed.search:
             raise ClientError("The spec has a search section, so it is a sweep: use submit_sweep.")
-        return upload(self._session, "/jobs", parsed, code, secrets, idempotency_key)
+        return upload(self._connection, "/jobs", parsed, code, secrets, idempotency_key)
 
     def job(self, job: JobRef) -> Json:
-        return self._session.call("GET", self._route(job))
+        return self._connection.call("GET", self._route(job))
 
     def jobs(
         self,
@@ -82,7 +82,7 @@ class Client(SweepMethods):
         limit: int | None = None,
     ) -> list[Json]:
         params = {"state": state, "owner": owner, "name": name, "search": search, "sort": sort}
-        pages = self._session.pages(
+        pages = self._connection.pages(
             "/jobs", {**params, "limit": min(limit or _MAX_PAGE, _MAX_PAGE)}
         )
         return list(islice(pages, limit))
@@ -90,7 +90,7 @@ class Client(SweepMethods):
     def wait(self, job: JobRef, timeout: float | None = None, *, until: str | None = None) -> Json:
         """The job, once it has finished in any way or is in the state `until`."""
         current = self.job(job)
-        later = self._session.poll(self._route(current), _POLL_SECONDS, timeout, self._patience)
+        later = self._connection.poll(self._route(current), _POLL_SECONDS, timeout, self._patience)
         while current["state"] not in {*FINISHED, until}:
             if (news := next(later, None)) is None:
                 state = f"{current['state']} after {timeout:g} s: {current['reason']}"
@@ -100,22 +100,22 @@ class Client(SweepMethods):
 
     def update(self, job: JobRef, **changes: Any) -> Json:
         """Change `workers`, `priority` or `resources`."""
-        return self._session.call("PATCH", self._route(job), json=changes)
+        return self._connection.call("PATCH", self._route(job), json=changes)
 
     def scale(self, job: JobRef, workers: int | str | Mapping[str, int]) -> Json:
         return self.update(job, workers=workers)
 
     def pause(self, job: JobRef) -> Json:
-        return self._session.call("POST", f"{self._route(job)}/pause")
+        return self._connection.call("POST", f"{self._route(job)}/pause")
 
     def resume(self, job: JobRef) -> Json:
-        return self._session.call("POST", f"{self._route(job)}/resume")
+        return self._connection.call("POST", f"{self._route(job)}/resume")
 
     def cancel(self, job: JobRef) -> Json:
-        return self._session.call("POST", f"{self._route(job)}/cancel")
+        return self._connection.call("POST", f"{self._route(job)}/cancel")
 
     def delete(self, job: JobRef) -> None:
-        self._session.call("DELETE", self._route(job))
+        self._connection.call("DELETE", self._route(job))
 
     def logs(
         self,
@@ -130,7 +130,9 @@ class Client(SweepMethods):
         filters = {"worker": worker, "search": search}
         last = 0
         if tail is not None or not follow:
-            for line in self._session.pages(f"{self._route(job)}/logs", {**filters, "tail": tail}):
+            for line in self._connection.pages(
+                f"{self._route(job)}/logs", {**filters, "tail": tail}
+            ):
                 last = line["id"]
                 yield line
         if follow:
@@ -140,7 +142,7 @@ class Client(SweepMethods):
 
     def events(self, job: JobRef, *, follow: bool = False) -> Iterator[Json]:
         if not follow:
-            yield from self._session.pages(f"{self._route(self.job(job))}/events")
+            yield from self._connection.pages(f"{self._route(self.job(job))}/events")
             return
         for kind, events in self.stream(job, include=["events"]):
             if kind == "events":
@@ -157,11 +159,11 @@ class Client(SweepMethods):
     ) -> dict[str, Json]:
         """`{name: {"step": [...], "value": [...]}}`, with NaN and infinities as floats."""
         params = {"name": name, "system": system}
-        return _with_floats(self._session.call("GET", f"{self._route(job)}/metrics", params))
+        return _with_floats(self._connection.call("GET", f"{self._route(job)}/metrics", params))
 
     def speedup(self, job: JobRef) -> Json:
         """`advice`, and under `items` the step time, speed-up and cost at each worker count."""
-        return self._session.call("GET", f"{self._route(job)}/speedup")
+        return self._connection.call("GET", f"{self._route(job)}/speedup")
 
     def export(
         self,
@@ -179,13 +181,13 @@ class Client(SweepMethods):
         if format == "tensorboard":
             target, ending = target / f"events.out.tfevents.{segment(job['id'])}", "tfevents"
         route = f"{self._route(job)}/export/metrics.{ending}"
-        return downloads.save(self._session, route, target, {"name": names, "system": system})
+        return downloads.save(self._connection, route, target, {"name": names, "system": system})
 
     def checkpoints(self, job: JobRef) -> list[Json]:
-        return list(self._session.pages(f"{self._route(job)}/checkpoints"))
+        return list(self._connection.pages(f"{self._route(job)}/checkpoints"))
 
     def artifacts(self, job: JobRef) -> list[Json]:
-        return list(self._session.pages(f"{self._route(job)}/artifacts"))
+        return list(self._connection.pages(f"{self._route(job)}/artifacts"))
 
     def download(
         self,
@@ -213,22 +215,22 @@ class Client(SweepMethods):
         chosen = downloads.select([paths] if isinstance(paths, str) else list(paths), [*available])
         if not overwrite:
             downloads.refuse_to_overwrite(Path(folder), {path: available[path] for path in chosen})
-        return [downloads.fetch(self._session, route, path, Path(folder)) for path in chosen]
+        return [downloads.fetch(self._connection, route, path, Path(folder)) for path in chosen]
 
     def cluster(self) -> Json:
-        return self._session.call("GET", "/cluster")
+        return self._connection.call("GET", "/cluster")
 
     def server(self) -> Json:
-        return self._session.call("GET", "/server")
+        return self._connection.call("GET", "/server")
 
     def create_token(self, name: str, role: str = "user") -> Json:
-        return self._session.call("POST", "/tokens", json={"name": name, "role": role})
+        return self._connection.call("POST", "/tokens", json={"name": name, "role": role})
 
     def tokens(self) -> list[Json]:
-        return list(self._session.pages("/tokens"))
+        return list(self._connection.pages("/tokens"))
 
     def revoke_token(self, name: str) -> None:
-        self._session.call("DELETE", f"/tokens/{segment(name)}")
+        self._connection.call("DELETE", f"/tokens/{segment(name)}")
 
     def _route(self, job: JobRef) -> str:
         reference = job if isinstance(job, str) else job["id"]
@@ -238,11 +240,13 @@ class Client(SweepMethods):
         return f"/jobs/{segment(reference)}"
 
     def _follow(self, job: JobRef, position: str, params: Json) -> Iterator[tuple[str, Any]]:
-        outage = Outage(self._session, self._patience)
+        outage = Outage(self._connection, self._patience)
         route = f"{self._route(job)}/stream"
         while True:
             try:
-                with self._session.open("GET", route, params, {"Last-Event-ID": position}) as reply:
+                with self._connection.open(
+                    "GET", route, params, {"Last-Event-ID": position}
+                ) as reply:
                     for message in httpx2.EventSource(reply, max_event_size=None):
                         outage.over()
                         if message.event == "end":

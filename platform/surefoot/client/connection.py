@@ -24,7 +24,7 @@ _TIMEOUT = httpx2.Timeout(60, connect=10)
 _trusted_certificates = cache(httpx2.create_ssl_context)  # loading them takes longer than a request
 
 
-class Session:
+class Connection:
     def __init__(self, url: str | None, token: str | None) -> None:
         self._given_url = url or os.environ.get("SUREFOOT_URL")
         self._given_token = token or os.environ.get("SUREFOOT_TOKEN")
@@ -150,8 +150,8 @@ def segment(text: str) -> str:
 class Outage:
     """Rides out a restart of the server or of its database, but not for ever."""
 
-    def __init__(self, session: Session, patience: float) -> None:
-        self._session = session
+    def __init__(self, connection: Connection, patience: float) -> None:
+        self._connection = connection
         self._patience = patience
         self._since: float | None = None
 
@@ -172,4 +172,4 @@ class Outage:
         if lasted >= self._patience:
             raise error
         time.sleep(min(2, 0.1 + lasted / 4))
-        self._session.relocate()
+        self._connection.relocate()

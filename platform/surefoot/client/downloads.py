@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
-from surefoot.client.connection import Json, Session
+from surefoot.client.connection import Connection, Json
 from surefoot.client.errors import ClientError
 
 
@@ -36,15 +36,20 @@ def refuse_to_overwrite(folder: Path, stored: dict[str, Json]) -> None:
         )
 
 
-def fetch(session: Session, route: str, path: str, folder: Path) -> Path:
+def fetch(connection: Connection, route: str, path: str, folder: Path) -> Path:
     target = folder / path
     if not target.resolve().is_relative_to(folder.resolve()):
         raise ClientError(f"{path} would be written outside {folder}.")
-    return save(session, f"{route}/{quote(path)}", target, checked=True)
+    return save(connection, f"{route}/{quote(path)}", target, checked=True)
 
 
 def save(
-    session: Session, route: str, target: Path, params: Json | None = None, *, checked: bool = False
+    connection: Connection,
+    route: str,
+    target: Path,
+    params: Json | None = None,
+    *,
+    checked: bool = False,
 ) -> Path:
     if target.is_dir():
         raise ClientError(f"{target} is a folder, so a file cannot be saved under that name.")
@@ -52,7 +57,7 @@ def save(
     draft = target.with_name(f".{uuid.uuid4().hex[:12]}.part")
     digest = hashlib.sha256()
     try:
-        with session.open("GET", route, params) as response, draft.open("wb") as file:
+        with connection.open("GET", route, params) as response, draft.open("wb") as file:
             for chunk in response.iter_bytes():
                 digest.update(chunk)
                 file.write(chunk)

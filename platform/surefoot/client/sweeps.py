@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from surefoot.client.connection import Json, Session, segment
+from surefoot.client.connection import Connection, Json, segment
 from surefoot.client.errors import ClientError
 from surefoot.client.uploads import PathLike, SpecLike, read_spec, upload
 from surefoot.jobs.overrides import Overrides
@@ -14,7 +14,7 @@ SweepRef = str | Mapping[str, Any]  # an id, a name, an id prefix, or a sweep th
 
 
 class SweepMethods:
-    _session: Session
+    _connection: Connection
     _patience: float
 
     def submit_sweep(
@@ -30,24 +30,24 @@ class SweepMethods:
         parsed, code = read_spec(spec, code, overrides)
         if not parsed.search:
             raise ClientError("The spec has no search section, so it is a job: use submit.")
-        return upload(self._session, "/sweeps", parsed, code, secrets, idempotency_key)
+        return upload(self._connection, "/sweeps", parsed, code, secrets, idempotency_key)
 
     def sweep(self, sweep: SweepRef) -> Json:
         """With its `trials` and the `best` of them."""
-        return self._session.call("GET", self._sweep_route(sweep))
+        return self._connection.call("GET", self._sweep_route(sweep))
 
     def sweeps(self, *, limit: int | None = None) -> list[Json]:
-        return list(islice(self._session.pages("/sweeps"), limit))
+        return list(islice(self._connection.pages("/sweeps"), limit))
 
     def sweep_curves(self, sweep: SweepRef) -> list[Json]:
         """For each trial, `step` and `value`, with NaN and infinities as floats."""
-        curves = self._session.pages(f"{self._sweep_route(sweep)}/curves")
+        curves = self._connection.pages(f"{self._sweep_route(sweep)}/curves")
         return [{**curve, "value": list(map(float, curve["value"]))} for curve in curves]
 
     def watch_sweep(self, sweep: SweepRef, timeout: float | None = None) -> Iterator[Json]:
         """The sweep now, and then every second until it has finished."""
         current = self.sweep(sweep)
-        later = self._session.poll(self._sweep_route(current), 1, timeout, self._patience)
+        later = self._connection.poll(self._sweep_route(current), 1, timeout, self._patience)
         while current["state"] == "running":
             yield current
             if (news := next(later, None)) is None:
@@ -61,13 +61,13 @@ class SweepMethods:
         return deque(self.watch_sweep(sweep, timeout), maxlen=1).pop()
 
     def cancel_sweep(self, sweep: SweepRef) -> Json:
-        return self._session.call("POST", f"{self._sweep_route(sweep)}/cancel")
+        return self._connection.call("POST", f"{self._sweep_route(sweep)}/cancel")
 
     def resume_sweep(self, sweep: SweepRef) -> Json:
-        return self._session.call("POST", f"{self._sweep_route(sweep)}/resume")
+        return self._connection.call("POST", f"{self._sweep_route(sweep)}/resume")
 
     def delete_sweep(self, sweep: SweepRef) -> None:
-        self._session.call("DELETE", self._sweep_route(sweep))
+        self._connection.call("DELETE", self._sweep_route(sweep))
 
     def _sweep_route(self, sweep: SweepRef) -> str:
         reference = sweep if isinstance(sweep, str) else sweep["id"]

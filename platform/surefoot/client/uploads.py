@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import httpx2
 
-from surefoot.client.connection import Json, Session
+from surefoot.client.connection import Connection, Json
 from surefoot.client.errors import ClientError, Unreachable
 from surefoot.client.packing import pack
 from surefoot.jobs.overrides import Overrides
@@ -37,7 +37,7 @@ def read_spec(spec: SpecLike, code: PathLike | None, overrides: Overrides) -> tu
 
 
 def upload(
-    session: Session,
+    connection: Connection,
     route: str,
     spec: JobSpec,
     code: Path,
@@ -52,7 +52,7 @@ def upload(
         file: IO[bytes]
         if code.is_dir():
             name, file = "code.zip", stack.enter_context(tempfile.TemporaryFile())
-            chosen = pack(code, spec.command, file, session.call("GET", "/server")["limits"])
+            chosen = pack(code, spec.command, file, connection.call("GET", "/server")["limits"])
             log.info("Uploading %s", chosen.summary())
             for line in chosen.surprises():
                 log.warning("%s", line)
@@ -65,7 +65,7 @@ def upload(
             "timeout": httpx2.Timeout(600, connect=10),  # `start_from` copies a checkpoint
         }
         try:
-            return session.call("POST", route, **request)
+            return connection.call("POST", route, **request)
         except Unreachable:
             # Perhaps only the answer was lost. The key keeps this from making a second job.
-            return session.call("POST", route, **request)
+            return connection.call("POST", route, **request)

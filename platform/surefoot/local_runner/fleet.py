@@ -40,7 +40,7 @@ class _PipeWire:
 
 
 def _work(
-    launch: Launch, name: str, pipe: Connection, rehearsal: bool, prepare: Prepare | None
+    launch: Launch, name: str, pipe: Connection, verifying: bool, prepare: Prepare | None
 ) -> NoReturn:
     from surefoot.training.comm.transport import Transport
 
@@ -56,7 +56,7 @@ def _work(
         "127.0.0.1",
         "0" if launch.spec.resources.gpu else None,
         lambda _, rank, size: Transport(rank, size),
-        rehearsal=rehearsal,
+        verifying=verifying,
     )
     os.register_at_fork(after_in_child=pipe.close)
     Worker(launch, name, host).run()
@@ -64,11 +64,11 @@ def _work(
 
 class ProcessFleet:
     def __init__(
-        self, launch: Launch, rehearsal: bool = False, prepare: Prepare | None = None
+        self, launch: Launch, verifying: bool = False, prepare: Prepare | None = None
     ) -> None:
         self._launch = launch
         self._prepare = prepare
-        self._rehearsal = rehearsal
+        self._verifying = verifying
         os.environ.update(process.FIXED_HASHING)
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(_PRELOAD)
@@ -77,7 +77,7 @@ class ProcessFleet:
 
     def start(self, worker: str, node: str) -> None:
         ours, theirs = self._context.Pipe()
-        arguments = (self._launch, worker, theirs, self._rehearsal, self._prepare)
+        arguments = (self._launch, worker, theirs, self._verifying, self._prepare)
         child = self._context.Process(target=_work, args=arguments, daemon=True)
         child.start()
         theirs.close()

@@ -27,9 +27,9 @@ class LocalAttempt:
     node = "local"
 
     def __init__(
-        self, launch: Launch, rehearsal: bool = False, prepare: Prepare | None = None
+        self, launch: Launch, verifying: bool = False, prepare: Prepare | None = None
     ) -> None:
-        self._fleet = ProcessFleet(launch, rehearsal, prepare)
+        self._fleet = ProcessFleet(launch, verifying, prepare)
         self.supervisor = Supervisor(launch, self._fleet)
 
     def sync(self, orders: Orders) -> Report:
@@ -41,7 +41,7 @@ class LocalAttempt:
         self.supervisor.close()
 
 
-class Stage:
+class LocalRunner:
     """Nothing moves except inside `until`. It can stop only at the launch's breakpoints."""
 
     def __init__(

@@ -11,7 +11,7 @@ from surefoot.checkpoints import catalog
 from surefoot.client.packing import LOCAL_LIMITS, pack
 from surefoot.gpus import UnusableGpu
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Workers
-from surefoot.local_runner.runner import FINAL, LocalAttempt, Stage
+from surefoot.local_runner.runner import FINAL, LocalAttempt, LocalRunner
 from surefoot.protocol.reports import Event, Launch, Report
 from surefoot.storage import Storage
 
@@ -55,13 +55,13 @@ def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
             with Storage(folder).job(name).create(catalog.CODE) as archive:
                 pack(code, spec.command, archive, LOCAL_LIMITS)
             secrets = {name: os.environ[name] for name in spec.secrets}
-            rehearsed = spec.model_copy(update=changes)
-            return Launch(name, 1, rehearsed, folder, "~/.cache/surefoot", secrets, {}, breakpoints)
+            shortened = spec.model_copy(update=changes)
+            return Launch(name, 1, shortened, folder, "~/.cache/surefoot", secrets, {}, breakpoints)
 
         say("Running a few shortened epochs on one worker.")
         calm: Traces = {}
-        with Stage(launch("calm", (STEPS,)), 1, partial(_Traced, calm)) as stage:
-            if (report := stage.run_to(STEPS)).phase == "failed":
+        with LocalRunner(launch("calm", (STEPS,)), 1, partial(_Traced, calm)) as runner:
+            if (report := runner.run_to(STEPS)).phase == "failed":
                 return Verdict(False, f"The script failed by itself.\n{report.error}")
         if len(calm) < 4:
             return Verdict(False, f"The script ran {len(calm)} steps; it takes 4 to verify it.")
@@ -70,9 +70,9 @@ def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
         grow, kill, pause = last * 3 // 8, last * 5 // 8, last * 7 // 8
         upset: Traces = {}
         stops = (grow, kill, pause, STEPS)
-        with Stage(launch("upset", stops), 1, partial(_Traced, upset)) as stage:
-            _disturb(stage, say)
-            return _compare(calm, upset, stage, dict(zip(stops, _UPSETS, strict=False)))
+        with LocalRunner(launch("upset", stops), 1, partial(_Traced, upset)) as runner:
+            _disturb(runner, say)
+            return _compare(calm, upset, runner, dict(zip(stops, _UPSETS, strict=False)))
 
 
 def _usable_gpus(wanted: int | None) -> int:
@@ -88,39 +88,39 @@ _UPSETS = ("a second worker joined", "the first worker was killed", "the job was
 
 class _Traced(LocalAttempt):
     def __init__(self, traces: Traces, launch: Launch) -> None:
-        super().__init__(launch, rehearsal=True)
+        super().__init__(launch, verifying=True)
         self.supervisor.traces = traces
 
 
-def _disturb(stage: Stage, say: Callable[[str], None]) -> None:
+def _disturb(runner: LocalRunner, say: Callable[[str], None]) -> None:
     def refused(report: Report) -> bool:
-        return _refusal(stage) is not None
+        return _refusal(runner) is not None
 
     def pause_and_resume() -> None:
-        if stage.stop().phase == "stopped":
-            stage.resume(1)
+        if runner.stop().phase == "stopped":
+            runner.resume(1)
 
-    grow, kill, pause, end = stage.launch.breakpoints
+    grow, kill, pause, end = runner.launch.breakpoints
     acts: list[tuple[int, str, Callable[[], object]]] = [
-        (grow, "adding a worker", lambda: stage.resize(2)),
-        (kill, "killing the first worker", lambda: stage.kill(stage.report.workers[0])),
+        (grow, "adding a worker", lambda: runner.resize(2)),
+        (kill, "killing the first worker", lambda: runner.kill(runner.report.workers[0])),
         (pause, "stopping, and resuming from the checkpoint", pause_and_resume),
     ]
     say("Running them again.")
     for step, doing, act in acts:
-        if stage.run_to(step, unless=refused).phase in FINAL or refused(stage.report):
+        if runner.run_to(step, unless=refused).phase in FINAL or refused(runner.report):
             return
         say(f"  Before step {step}: {doing}.")
         act()
-    stage.run_to(end, unless=refused)
+    runner.run_to(end, unless=refused)
 
 
-def _refusal(stage: Stage) -> str | None:
-    lost = (r for r in stage.records if isinstance(r, Event) and r.kind == "worker_lost")
+def _refusal(runner: LocalRunner) -> str | None:
+    lost = (r for r in runner.records if isinstance(r, Event) and r.kind == "worker_lost")
     return next((event.message for event in lost if event.data["cause"] == "refused"), None)
 
 
-def _compare(calm: Traces, upset: Traces, stage: Stage, upsets: dict[int, str]) -> Verdict:
+def _compare(calm: Traces, upset: Traces, runner: LocalRunner, upsets: dict[int, str]) -> Verdict:
     for steps in sorted(calm.keys() & upset.keys()):
         ours, theirs = calm[steps], upset[steps]
         if names := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
@@ -136,8 +136,8 @@ def _compare(calm: Traces, upset: Traces, stage: Stage, upsets: dict[int, str]) 
             settings = [name for name in names if ".param_groups." in name]
             also = f" {settings[0]} differs too." if settings else ""
             return Verdict(False, f"{found}, after {before[-1]}.{also} {_ADVICE}")
-    if stage.report.phase == "failed" or _refusal(stage):
-        problem = _refusal(stage) or stage.report.error
+    if runner.report.phase == "failed" or _refusal(runner):
+        problem = _refusal(runner) or runner.report.error
         return Verdict(False, f"The script failed only when disturbed.\n{problem}\n{_ADVICE}")
     if calm.keys() != upset.keys():
         counts = f"{max(calm)} steps undisturbed, but {max(upset)} when disturbed"

@@ -125,7 +125,7 @@ class NotSaved:
 
 @dataclass(frozen=True)
 class Trace:
-    """A checksum of each piece of state after this many steps, when rehearsing."""
+    """A checksum of each piece of state after this many steps, under `surefoot verify`."""
 
     step: int
     checksums: dict[str, int]
@@ -160,7 +160,7 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Regroup:
     """Leave the present group at once for this one. The first member leads."""
 
     generation: int
@@ -238,14 +238,14 @@ class Published:
 
 
 @dataclass(frozen=True)
-class Muster:
+class Prepare:
     """Get the lasting folder ready, and find a free port."""
 
     generation: int
 
 
 @dataclass(frozen=True)
-class Mustered:
+class Prepared:
     generation: int
     address: str
     port: int
@@ -260,7 +260,7 @@ class Spawn:
 
 
 @dataclass(frozen=True)
-class Halt:
+class Terminate:
     """Send the script SIGTERM, and SIGKILL after `grace` seconds."""
 
     generation: int
@@ -273,10 +273,10 @@ class Exited:
 
     generation: int
     status: int  # negative for a signal
-    halted: bool = False  # it was still running when `Halt` came
+    halted: bool = False  # it was still running when `Terminate` came
     killed: bool = False  # and when the grace ran out
     time: float = 0.0  # when it began to fail, in seconds since the epoch
-    error: str = ""  # the line that names its exception, unless that only followed from `Halt`
+    error: str = ""  # the line that names its exception, unless that only followed from `Terminate`
     output: str = ""  # that traceback, or else its last lines
 
 
@@ -313,7 +313,7 @@ Message = (
     | Finished
     | Failed
     | Begin
-    | Plan
+    | Regroup
     | Connect
     | Park
     | Save
@@ -323,10 +323,10 @@ Message = (
     | Entry
     | Cursor
     | Published
-    | Muster
-    | Mustered
+    | Prepare
+    | Prepared
     | Spawn
-    | Halt
+    | Terminate
     | Exited
     | Collect
     | Collected

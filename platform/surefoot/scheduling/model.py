@@ -101,7 +101,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ClusterSnapshot:
     now: float
     nodes: Sequence[Node]
     jobs: Sequence[Job]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from surefoot.scheduling.ladder import Ladder
-from surefoot.scheduling.model import GROUP_LABEL, Amount, Job, Node, Shape, Snapshot
+from surefoot.scheduling.model import GROUP_LABEL, Amount, ClusterSnapshot, Job, Node, Shape
 from surefoot.scheduling.pool import Pool, pack
 
 # The most nodes of one group that a plan counts on. Demand beyond them shows as they arrive.
@@ -43,7 +43,7 @@ class Claim:
 class Plan:
     """`free` is the room once leaving workers have gone, and `ready` the part of it there now."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: ClusterSnapshot) -> None:
         self.now, self.policy = snapshot.now, snapshot.policy
         self.autoscaling = bool(snapshot.groups)
         self.nodes = sorted((n for n in snapshot.nodes if not n.draining), key=lambda n: n.id)
@@ -194,7 +194,7 @@ def _less(node: Node, *used: Amount) -> Amount:
     return Amount(cpus, gpus)
 
 
-def _new_nodes(snapshot: Snapshot) -> Pool:
+def _new_nodes(snapshot: ClusterSnapshot) -> Pool:
     existing = Counter(node.labels.get(GROUP_LABEL) for node in snapshot.nodes if not node.draining)
     amounts: list[Amount] = []
     labels: list[Mapping[str, str]] = []

@@ -6,11 +6,11 @@ over only once they have, so the same decision is made again until it can be car
 
 from surefoot.scheduling import fair_share, reasons
 from surefoot.scheduling.admission import admit_all
-from surefoot.scheduling.model import Allocation, Snapshot
+from surefoot.scheduling.model import Allocation, ClusterSnapshot
 from surefoot.scheduling.plan import Claim, Plan
 
 
-def schedule(snapshot: Snapshot) -> dict[str, Allocation]:
+def schedule(snapshot: ClusterSnapshot) -> dict[str, Allocation]:
     """By job id, with queued jobs in the order of the queue. Jobs that are stopping get none."""
     plan = Plan(snapshot)
     served = admit_all(plan)

@@ -38,7 +38,7 @@ class Unshared:
 Result = Committed | m.NotSaved | Superseded | Unshared
 
 
-class Keeper:
+class Committer:
     def __init__(self, launch: Launch) -> None:
         self.results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self.problem = ""  # why the listing of output files is not stored yet
@@ -54,7 +54,7 @@ class Keeper:
         self._invalid: list[tuple[str, str]] = []
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._tasks.put(self._try_publishing)
-        threading.Thread(target=self._serve, name="surefoot-keeper", daemon=True).start()
+        threading.Thread(target=self._serve, name="surefoot-committer", daemon=True).start()
 
     @property
     def settled(self) -> bool:

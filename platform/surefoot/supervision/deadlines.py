@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
 from surefoot.supervision.actions import Cause
-from surefoot.supervision.roster import Status, Worker
+from surefoot.supervision.roster import Status, WorkerRecord
 
 _IN_TRANSPORT = ("waiting", "communication")
 _IN_USER_CODE = ("script", "data", "compute")
@@ -58,7 +58,7 @@ class Deadlines:
     def allow_longer_transfers(self) -> None:
         self._transfer_factor = min(2 * self._transfer_factor, _MOST_TRANSFER_FACTOR)
 
-    def observe(self, now: float, worker: Worker, beat: m.Beat) -> None:
+    def observe(self, now: float, worker: WorkerRecord, beat: m.Beat) -> None:
         before = worker.beat
         if beat.ticks != before.ticks:
             if before.in_step and before.activity in _IN_USER_CODE:
@@ -68,14 +68,16 @@ class Deadlines:
             worker.stirred = now
         worker.beat = beat
 
-    def listen(self, now: float, holders: Sequence[Worker]) -> None:
+    def listen(self, now: float, holders: Sequence[WorkerRecord]) -> None:
         """When several nodes fall silent at once, the fault is likelier to be at this end."""
         self._holder_heard = max((holder.heard for holder in holders), default=now)
         quiet, limit = now - self._holder_heard, self.heartbeat_limit
         if quiet >= limit / 2 and len({holder.node for holder in holders}) > 1:
             self._deaf_at = now if quiet < _BLACKOUT_FACTOR * limit else -math.inf
 
-    def silent(self, now: float, worker: Worker, broken_at: float | None = None) -> str | None:
+    def silent(
+        self, now: float, worker: WorkerRecord, broken_at: float | None = None
+    ) -> str | None:
         if worker.hello is None:
             limit = _TIME_TO_APPEAR + _TIME_FOR_PIP * bool(self.spec.pip)
             late = now - worker.started >= limit
@@ -87,18 +89,18 @@ class Deadlines:
             return f"it sent no heartbeat for {now - worker.heard:.0f} s."
         return None
 
-    def cut_off(self, member: Worker, broken_at: float, members: int) -> bool:
+    def cut_off(self, member: WorkerRecord, broken_at: float, members: int) -> bool:
         """Silent since a connection broke, while a worker that holds the state is being heard."""
         limit = max(_SUSPECT_SILENCE * self._heartbeat_factor, 2 * self.beat_every(members))
         return self._holder_heard - max(member.heard, broken_at, self._deaf_at) >= limit
 
-    def looks_stuck(self, worker: Worker) -> bool:
+    def looks_stuck(self, worker: WorkerRecord) -> bool:
         """Worth naming, though not yet worth replacing."""
         still = worker.heard - max(worker.ticked, worker.stirred)
         return self._in_script(worker) and bool(worker.beat.stack) and still >= self.step_limit / 2
 
     def blocked(
-        self, worker: Worker, generation: int, planned_at: float
+        self, worker: WorkerRecord, generation: int, planned_at: float
     ) -> tuple[Cause, str] | None:
         beat, still = worker.beat, worker.heard - worker.ticked
         if self._in_script(worker):
@@ -117,7 +119,7 @@ class Deadlines:
             return "unreachable", f"it could not get out of a transfer.\n{beat.stack}"
         return None
 
-    def jammed(self, members: Sequence[Worker], generation: int, stepped: bool) -> bool:
+    def jammed(self, members: Sequence[WorkerRecord], generation: int, stepped: bool) -> bool:
         """All wait for each other, so none is merely slow."""
         beats = [member.beat for member in members]
         patience = self.spec.heartbeat_timeout * self._transfer_factor
@@ -131,14 +133,14 @@ class Deadlines:
         )
 
     @staticmethod
-    def _in_script(worker: Worker) -> bool:
+    def _in_script(worker: WorkerRecord) -> bool:
         """One that is ready waits for its turn, however its stack may look."""
         return worker.beat.activity in _IN_USER_CODE and worker.status is not Status.READY
 
 
 def largest_clique(
-    members: Sequence[Worker], reached: Mapping[str, frozenset[str]]
-) -> list[Worker]:
+    members: Sequence[WorkerRecord], reached: Mapping[str, frozenset[str]]
+) -> list[WorkerRecord]:
     """Members that all reach each other, with as many holders of the state as greed finds."""
     linked = {
         member.id: {
@@ -155,7 +157,7 @@ def largest_clique(
                 candidates = candidates & linked[member.id]
         return clique
 
-    def worth(clique: list[Worker]) -> tuple[int, bool, int]:
+    def worth(clique: list[WorkerRecord]) -> tuple[int, bool, int]:
         return sum(w.admitted for w in clique), clique[0].id in reached, len(clique)
 
     cliques, covered = [], set[str]()

@@ -22,7 +22,7 @@ class _Streak:
 
 
 @dataclass
-class Setbacks:
+class FailurePolicy:
     step: int | None = None  # finished, as far as the supervisor has heard
     has_stepped: bool = False
     _pace: int = 0  # the most steps that have passed between two heartbeats

@@ -14,7 +14,7 @@ from surefoot.protocol.reports import Launch
 from surefoot.supervision import ranks
 from surefoot.supervision.actions import OWN_DOING, Cause, Outcome
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
-from surefoot.supervision.roster import Status, Worker
+from surefoot.supervision.roster import Status, WorkerRecord
 
 MAX_RESTARTS = 5  # after crashes; a run of _HEALTHY seconds starts the count again
 _MAX_CRASHES, _HEALTHY = 20, 3600.0
@@ -30,10 +30,10 @@ _STORAGE_RETRY, _STORAGE_PATIENCE = 5.0, 3600.0
 @dataclass
 class _Generation:
     number: int
-    phase: Literal["gathering", "mustering", "running", "halting", "collecting"]
+    phase: Literal["gathering", "preparing", "running", "halting", "collecting"]
     since: float  # in this phase
     grown: bool = False  # it began because workers had arrived
-    mustered: dict[str, m.Mustered] = field(default_factory=dict)
+    prepared: dict[str, m.Prepared] = field(default_factory=dict)
     exits: dict[str, m.Exited] = field(default_factory=dict)
     spawned: float | None = None
     failed: float | None = None  # when a rank first did
@@ -51,7 +51,7 @@ class Gang(Machine):
         self.generation = _Generation(0, "gathering", 0.0)
         self._job_id = launch.job_id
         self._shared = get_protocol(launch.storage_url) in ("file", "local")
-        self._ready: dict[Worker, float] = {}  # since when
+        self._ready: dict[WorkerRecord, float] = {}  # since when
         self._restarts = self._crashes = 0
         self._cancelled_at: float | None = None
         self._warned = False
@@ -61,7 +61,7 @@ class Gang(Machine):
             why = f"env: {_GRACE_VARIABLE} must be a whole number of seconds, not {grace!r}."
             self.end(0.0, Outcome("failed", why, error=why))
 
-    def _hear(self, now: float, worker: Worker, message: m.Message) -> None:
+    def _hear(self, now: float, worker: WorkerRecord, message: m.Message) -> None:
         generation = self.generation
         current = getattr(message, "generation", None) == generation.number
         match message:
@@ -69,8 +69,8 @@ class Gang(Machine):
                 self.roster.send(worker, m.Begin(False, generation.number))
             case m.Ready():
                 worker.status, self._ready[worker] = Status.READY, now
-            case m.Mustered() if current:
-                generation.mustered[worker.id] = message
+            case m.Prepared() if current:
+                generation.prepared[worker.id] = message
             case m.Exited() if current:
                 generation.exits[worker.id] = message
                 if ranks.has_failed(message) and generation.failed is None:
@@ -81,12 +81,12 @@ class Gang(Machine):
                     generation.collect_at = now + _STORAGE_RETRY
             case m.Failed(blame="node" | "gpu"):
                 self._lose(now, worker, "faulty", f"{message.summary}\n{message.traceback}")
-            case m.Failed() if self.setbacks.has_stepped and worker not in self.members:
+            case m.Failed() if self.failures.has_stepped and worker not in self.members:
                 self._lose(now, worker, "refused", f"it could not join. {message.summary}")
             case m.Failed():
                 self.end(now, Outcome("failed", message.summary, error=message.traceback))
 
-    def _lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None:
+    def _lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None:
         self.roster.lose(now, worker, cause, why)
         generation, member = self.generation, worker in self.members
         at_fault = cause in (*OWN_DOING, "faulty") and not generation.lost
@@ -117,8 +117,8 @@ class Gang(Machine):
             if why := self.deadlines.silent(now, worker):
                 self._lose(now, worker, "silent", why)
         match self.generation.phase:
-            case "mustering":
-                self._await_muster(now)
+            case "preparing":
+                self._await_prepared(now)
             case "running":
                 self._watch(now)
             case "halting":
@@ -149,15 +149,15 @@ class Gang(Machine):
                 for worker in ready:
                     worker.admitted = False
         elif len(ready) >= self.roster.wanted or now - generation.since >= _STRAGGLER_PATIENCE:
-            self.generation = _Generation(generation.number + 1, "mustering", now, generation.grown)
+            self.generation = _Generation(generation.number + 1, "preparing", now, generation.grown)
             self.members = [worker for node in ranks.by_node(ready) for worker in node]
             for member in self.members:
                 member.status = Status.MEMBER
-                self.roster.send(member, m.Muster(self.generation.number))
+                self.roster.send(member, m.Prepare(self.generation.number))
 
-    def _await_muster(self, now: float) -> None:
+    def _await_prepared(self, now: float) -> None:
         generation = self.generation
-        waiting = [member for member in self.members if member.id not in generation.mustered]
+        waiting = [member for member in self.members if member.id not in generation.prepared]
         if self._interruption():
             self._disband(now)
         elif not waiting:
@@ -167,7 +167,7 @@ class Gang(Machine):
 
     def _spawn(self, now: float) -> None:
         generation, size = self.generation, len(self.members)
-        places = ranks.variables(self.members, generation.mustered[self.members[0].id])
+        places = ranks.variables(self.members, generation.prepared[self.members[0].id])
         common = {
             "TORCHELASTIC_RUN_ID": self._job_id,
             "TORCHELASTIC_RESTART_COUNT": str(self._restarts),
@@ -184,7 +184,7 @@ class Gang(Machine):
             self._warned = True
             text = "The storage is an object store, so only files written on rank 0's node last."
             self.roster.tell("warning", text)
-        generation.spawned, self.setbacks.has_stepped = now, True
+        generation.spawned, self.failures.has_stepped = now, True
         self._enter(now, "running")
 
     def _interruption(self) -> str | None:
@@ -236,9 +236,9 @@ class Gang(Machine):
     def _signal(self, grace: float) -> None:
         self.generation.grace = grace
         for member in self._running():
-            self.roster.send(member, m.Halt(self.generation.number, grace))
+            self.roster.send(member, m.Terminate(self.generation.number, grace))
 
-    def _running(self) -> list[Worker]:
+    def _running(self) -> list[WorkerRecord]:
         return [w for w in self.members if w.present and w.id not in self.generation.exits]
 
     def _await_exits(self, now: float) -> None:
@@ -312,12 +312,12 @@ class Gang(Machine):
         generation, ready = self.generation, len(self.roster.having(Status.READY))
         match generation.phase:
             case "gathering":
-                verb = "Restarting" if self.setbacks.has_stepped else "Starting"
+                verb = "Restarting" if self.failures.has_stepped else "Starting"
                 wanted = max(self.roster.orders.least, self.roster.wanted)
                 installing = self.spec.pip and any(not w.hello for w in self.roster.present())
                 pip = " Installing the packages under `pip`." if installing else ""
                 return f"{verb}: {ready} of {wanted} workers ready.{pip}"
-            case "mustering":
+            case "preparing":
                 return "Getting the script's files ready."
             case "halting":
                 names = ", ".join(member.id for member in self._running())

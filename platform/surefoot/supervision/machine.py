@@ -6,8 +6,8 @@ from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch, Orders
 from surefoot.supervision.actions import Action, Cause, Outcome
 from surefoot.supervision.deadlines import Deadlines
-from surefoot.supervision.failure_policy import Setbacks
-from surefoot.supervision.roster import Roster, Status, Worker
+from surefoot.supervision.failure_policy import FailurePolicy
+from surefoot.supervision.roster import Roster, Status, WorkerRecord
 
 ABRUPT_GRACE = 3.0  # seconds for a worker to hand in its last lines when nothing else is owed
 
@@ -19,8 +19,8 @@ class Machine(ABC):
         self.spec = launch.spec
         self.roster = Roster(launch.attempt)
         self.deadlines = Deadlines(self.spec)
-        self.setbacks = Setbacks()
-        self.members: list[Worker] = []  # the first leads
+        self.failures = FailurePolicy()
+        self.members: list[WorkerRecord] = []  # the first leads
         self.outcome: Outcome | None = None
         self.breakpoint: int | None = None
 
@@ -76,10 +76,10 @@ class Machine(ABC):
         """What a job that has not ended is doing."""
 
     @abstractmethod
-    def _hear(self, now: float, worker: Worker, message: m.Message) -> None: ...
+    def _hear(self, now: float, worker: WorkerRecord, message: m.Message) -> None: ...
 
     @abstractmethod
-    def _lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None: ...
+    def _lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None: ...
 
     @abstractmethod
     def _advance(self, now: float) -> None: ...

@@ -10,7 +10,7 @@ from surefoot.supervision.actions import Outcome
 from surefoot.supervision.failure_policy import listed
 from surefoot.supervision.machine import ABRUPT_GRACE
 from surefoot.supervision.recovery import Recovery
-from surefoot.supervision.roster import Status, Worker
+from surefoot.supervision.roster import Status, WorkerRecord
 
 _SAVE_RETRY = 5.0  # seconds of training before a failed checkpoint-and-stop is tried again
 _CANCEL_GRACE, _CANCEL_SAVE_GRACE = 2.0, 20.0
@@ -20,8 +20,8 @@ class Membership(Recovery):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         if launch.lost is not None:
-            seconds, self.setbacks.step = launch.lost
-            self.setbacks.strike(-seconds)  # a supervisor's clock starts at 0
+            seconds, self.failures.step = launch.lost
+            self.failures.strike(-seconds)  # a supervisor's clock starts at 0
         self._breakpoints = launch.breakpoints
         self._save_after = 0.0
         self._save_patience = self.spec.step_timeout
@@ -33,27 +33,27 @@ class Membership(Recovery):
         if generation == self.generation.number:
             self.generation.saved = committed
 
-    def _hear(self, now: float, worker: Worker, message: m.Message) -> None:
+    def _hear(self, now: float, worker: WorkerRecord, message: m.Message) -> None:
         generation = self.generation
         ours = getattr(message, "generation", None) == generation.number
         current = ours and not generation.spoiled
         match message:
             case m.Beat(step=int(step)) if worker.admitted:
-                self.setbacks.reach(step)
+                self.failures.reach(step)
                 if message.rounds > self._rounds:
                     self._rounds, self._failed_groups = message.rounds, 0
             case m.Hello():
                 self.founder = self.founder or worker
                 self.roster.send(worker, m.Begin(worker is self.founder, generation.number))
             case m.Restored():
-                self.setbacks.restore(message.step)
+                self.failures.restore(message.step)
             case m.Ready() if worker.status is Status.STARTING:
                 worker.status = Status.READY
             case m.Admitted():
                 self.roster.admit(worker)
             case m.Parked() if current:
                 generation.parked[worker.id] = message.step
-                self.setbacks.reach(message.step)
+                self.failures.reach(message.step)
             case m.Arrived() if current:
                 generation.arrived.add(worker.id)
                 if len(generation.arrived) == len(self.members) > 1:
@@ -78,8 +78,8 @@ class Membership(Recovery):
 
     def _stepped(self, now: float, step: int) -> None:
         self.generation.stepped, self._trouble = True, ""
-        self.setbacks.reach(step)
-        if recovery := self.setbacks.recover(now):
+        self.failures.reach(step)
+        if recovery := self.failures.recover(now):
             self.roster.actions.append(recovery)
         if self._resizing_since is not None:
             size, seconds = len(self.members), now - self._resizing_since
@@ -122,7 +122,7 @@ class Membership(Recovery):
         if not self.roster.orders.stop:
             self.roster.fill(now)
 
-    def _dismiss(self, now: float, worker: Worker, grace: float) -> None:
+    def _dismiss(self, now: float, worker: WorkerRecord, grace: float) -> None:
         cause = "drain" if self.roster.under_notice(worker) else "shrink"
         self.roster.dismiss(now, worker, cause, grace)
 
@@ -135,7 +135,7 @@ class Membership(Recovery):
         if founder in ready and len(ready) >= self._needed:
             self._plan(now, sorted(ready, key=lambda worker: worker is not founder))
 
-    def _staying(self) -> list[Worker]:
+    def _staying(self) -> list[WorkerRecord]:
         excess = set(self.roster.excess())
         return [member for member in self.members if member not in excess]
 
@@ -184,7 +184,7 @@ class Membership(Recovery):
         elif generation.saved:
             for member in self.members:
                 self._dismiss(now, member, ABRUPT_GRACE)
-            self.setbacks.strike(now)
+            self.failures.strike(now)
             self._save_after = 0.0
             self._start_over(now)
         elif generation.saved is False or now - generation.save_sent >= self._save_patience:
@@ -201,7 +201,7 @@ class Membership(Recovery):
             return f"Waiting for {listed(stuck)}, which has not moved; see the events."
         if not self.members:
             ready = len(self.roster.having(Status.READY))
-            again = " from the last checkpoint" if self.setbacks.recovering else ""
+            again = " from the last checkpoint" if self.failures.recovering else ""
             installing = self.spec.pip and any(worker.hello is None for worker in waited_for)
             why = " Installing the packages under `pip`." if installing else self._trouble
             return f"Starting{again}: {ready} of {_workers(self._needed)} ready.{why}"
@@ -209,7 +209,7 @@ class Membership(Recovery):
             failed = " The last try failed; see the events." if self._save_after else ""
             return f"Stopping at the next step boundary, with a checkpoint.{failed}"
         starting = len(self.roster.having(Status.STARTING, Status.READY))
-        doing = "Recovering" if self.setbacks.recovering else "Training"
+        doing = "Recovering" if self.failures.recovering else "Training"
         more = f", with {starting} more starting" if starting else ""
         return f"{doing} on {_workers(len(self.members))}{more}."
 

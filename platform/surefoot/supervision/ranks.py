@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from surefoot.protocol import messages as m
-from surefoot.supervision.roster import Worker
+from surefoot.supervision.roster import WorkerRecord
 
 # What a rank says when the trouble is with another rank, or with the network between them.
 _LOST_CONTACT = re.compile(
@@ -16,13 +16,13 @@ _LOST_CONTACT = re.compile(
 _SIGNAL_LEAD = 1.0  # seconds by which a death may be noticed later than the errors it causes
 
 
-def by_node(workers: Sequence[Worker]) -> list[list[Worker]]:
+def by_node(workers: Sequence[WorkerRecord]) -> list[list[WorkerRecord]]:
     """The order of ranks. The oldest worker leads, so rank 0 moves only when it must."""
     nodes = dict.fromkeys(worker.node for worker in workers)
     return [[worker for worker in workers if worker.node == node] for node in nodes]
 
 
-def variables(members: Sequence[Worker], master: m.Mustered) -> dict[str, dict[str, str]]:
+def variables(members: Sequence[WorkerRecord], master: m.Prepared) -> dict[str, dict[str, str]]:
     """For each worker, the variables of torchrun that depend on its place among the others."""
     nodes, found = by_node(members), {}
     for node_rank, neighbours in enumerate(nodes):

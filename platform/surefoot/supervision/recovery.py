@@ -9,7 +9,7 @@ from surefoot.supervision.deadlines import largest_clique
 from surefoot.supervision.failure_policy import TRIES_AT_ONE_STEP, listed
 from surefoot.supervision.generation import Generation
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
-from surefoot.supervision.roster import Status, Worker
+from surefoot.supervision.roster import Status, WorkerRecord
 
 _FAILED_GROUPS_TO_HALVE = 3
 
@@ -20,72 +20,72 @@ class Recovery(Machine, ABC):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self.generation = Generation(0, 0.0)
-        self.founder: Worker | None = None
+        self.founder: WorkerRecord | None = None
         self._broken_at: float | None = None  # a connection, which no known loss explains
         self._failed_groups = 0  # in a row, with no member lost and no round finished
         self._rounds = 0
         self._holder_lost: tuple[Cause, str] | None = None  # the last that held the state
         self._trouble = ""  # the last loss, for the reason of a job that cannot start
 
-    def _plan(self, now: float, members: list[Worker]) -> None:
+    def _plan(self, now: float, members: list[WorkerRecord]) -> None:
         self.generation = Generation(self.generation.number + 1, now)
         self.members, self.breakpoint = list(members), None
         for member in members:
             if member.status is not Status.MEMBER:
                 member.status, member.ticked = Status.MEMBER, now
         names, pace = tuple(w.id for w in members), self.deadlines.beat_every(len(members))
-        self._send_members(m.Plan(self.generation.number, names, pace))
+        self._send_members(m.Regroup(self.generation.number, names, pace))
 
     def _send_members(self, message: m.Message) -> None:
         for member in self.members:
             self.roster.send(member, message)
 
-    def _failed(self, now: float, worker: Worker, failure: m.Failed) -> None:
-        if failure.blame == "storage" and self.setbacks.has_stepped:
+    def _failed(self, now: float, worker: WorkerRecord, failure: m.Failed) -> None:
+        if failure.blame == "storage" and self.failures.has_stepped:
             self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
         elif failure.blame in ("node", "gpu"):
             cause: Cause = "node" if failure.joining and failure.blame == "node" else "faulty"
             self._lose(now, worker, cause, f"{failure.summary}\n{failure.traceback}")
         elif (
-            failure.joining and self.setbacks.has_stepped and not self._founds_in_vain(now, worker)
+            failure.joining and self.failures.has_stepped and not self._founds_in_vain(now, worker)
         ):
             self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
         else:
             self.end(now, Outcome("failed", failure.summary, error=failure.traceback))
 
-    def _founds_in_vain(self, now: float, worker: Worker) -> bool:
+    def _founds_in_vain(self, now: float, worker: WorkerRecord) -> bool:
         """The script has got further before, so an error in its set-up is worth a few tries."""
         return (
             worker is self.founder
-            and self.setbacks.repeats("refused", now, now) >= TRIES_AT_ONE_STEP
+            and self.failures.repeats("refused", now, now) >= TRIES_AT_ONE_STEP
         )
 
-    def _lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None:
-        member, setbacks = worker.status is Status.MEMBER, self.setbacks
+    def _lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None:
+        member, failures = worker.status is Status.MEMBER, self.failures
         self.roster.lose(now, worker, cause, why)
         self._trouble = f" {worker.id} was lost: {why.splitlines()[0]}"
         outcome = None
         if member:
             self.members.remove(worker)
             since = {"stuck": worker.ticked, "silent": worker.heard}.get(cause, now)
-            setbacks.strike(since, worker.id)
+            failures.strike(since, worker.id)
             self.generation.spoiled, self.generation.probe_sent = True, None
             self._broken_at, self._failed_groups = None, 0
             if worker.admitted or worker is self.founder or not self.members:
                 self._holder_lost = cause, why
             if cause == "stuck":
-                outcome = setbacks.stick(worker.ticked, now, why)
+                outcome = failures.stick(worker.ticked, now, why)
         elif not self.members:
-            outcome = setbacks.fail_to_start(worker.started, now, cause, why)
+            outcome = failures.fail_to_start(worker.started, now, cause, why)
         if outcome:
             self.end(now, outcome)
         elif not self.members and (member or worker is self.founder):
             self._lose_state(now)
-            if member and setbacks.on_last_try:  # which had better be on another node
+            if member and failures.on_last_try:  # which had better be on another node
                 self.roster.avoid(now, worker.node)
 
     def _lose_state(self, now: float) -> None:
-        if self._holder_lost and (outcome := self.setbacks.lose_all(now, *self._holder_lost)):
+        if self._holder_lost and (outcome := self.failures.lose_all(now, *self._holder_lost)):
             self.end(now, outcome)
         else:
             self._start_over(now)
@@ -123,12 +123,12 @@ class Recovery(Machine, ABC):
             generation.jammed = True
             self._fail_group(now, since=max(member.ticked for member in self.members))
 
-    def _judge_silence(self, now: float, worker: Worker) -> Cause:
+    def _judge_silence(self, now: float, worker: WorkerRecord) -> Cause:
         """Silence that comes back at the same step is the script's, and not a machine's."""
         if worker.hello is None:
             return "node"
         counts = worker.admitted or worker is self.founder
-        if not counts or self.setbacks.repeats("silent", worker.heard, now) < 2:
+        if not counts or self.failures.repeats("silent", worker.heard, now) < 2:
             return "silent"
         if not self.deadlines.allow_longer_silence():
             return "stuck"
@@ -143,7 +143,7 @@ class Recovery(Machine, ABC):
     def _fail_group(self, now: float, since: float, error: str = "") -> None:
         """A first error most likely means a death, which will show by itself."""
         generation, names = self.generation, [member.id for member in self.members]
-        self.setbacks.strike(since)
+        self.failures.strike(since)
         self._failed_groups += 1
         generation.spoiled = True
         if generation.jammed or self._failed_groups > 1:

@@ -32,7 +32,7 @@ _PRESENT = (Status.STARTING, Status.READY, Status.MEMBER)
 
 
 @dataclass(eq=False)
-class Worker:
+class WorkerRecord:
     id: str
     node: str
     started: float = 0.0
@@ -64,7 +64,7 @@ class _Node:
 
 class Roster:
     def __init__(self, attempt: int) -> None:
-        self.workers: dict[str, Worker] = {}  # oldest first
+        self.workers: dict[str, WorkerRecord] = {}  # oldest first
         self.orders = Orders({})
         self.actions: list[Action] = []
         self.logical_gpus = False  # some worker has had one
@@ -76,10 +76,10 @@ class Roster:
     def wanted(self) -> int:
         return sum(self.orders.nodes.values())
 
-    def having(self, *statuses: Status) -> list[Worker]:
+    def having(self, *statuses: Status) -> list[WorkerRecord]:
         return [worker for worker in self.workers.values() if worker.status in statuses]
 
-    def present(self) -> list[Worker]:
+    def present(self) -> list[WorkerRecord]:
         return self.having(*_PRESENT)
 
     def order(self, orders: Orders) -> None:
@@ -89,16 +89,16 @@ class Roster:
                 self.tell("drain", message, here[0], node=node)
         self.orders = orders
 
-    def send(self, worker: Worker, message: m.Message) -> None:
+    def send(self, worker: WorkerRecord, message: m.Message) -> None:
         self.actions.append(Send(worker.id, message))
 
     def tell(self, kind: str, message: str, worker: str | None = None, **data: object) -> None:
         self.actions.append(Tell(kind, message, worker, data))
 
-    def under_notice(self, worker: Worker) -> bool:
+    def under_notice(self, worker: WorkerRecord) -> bool:
         return worker.noticed or worker.node in self.orders.draining
 
-    def excess(self) -> list[Worker]:
+    def excess(self) -> list[WorkerRecord]:
         """Those who should go. A node keeps its members before others, and then its oldest."""
         room, excess = Counter(self.orders.nodes), []
         for worker in sorted(self.present(), key=lambda w: w.status is not Status.MEMBER):
@@ -114,11 +114,11 @@ class Roster:
         for node, wanted in self.orders.nodes.items():
             if now >= self._nodes[node].start_after and node not in self.orders.draining:
                 for _ in range(wanted - held[node]):
-                    worker = Worker(f"w{next(self._numbers)}{self._suffix}", node, now)
+                    worker = WorkerRecord(f"w{next(self._numbers)}{self._suffix}", node, now)
                     self.workers[worker.id] = worker
                     self.actions.append(Start(worker.id, node))
 
-    def greet(self, now: float, worker: Worker, hello: m.Hello) -> None:
+    def greet(self, now: float, worker: WorkerRecord, hello: m.Hello) -> None:
         worker.hello, worker.heard, worker.ticked = hello, now, now
         gpu = f", {'logical ' * hello.logical}GPU {hello.gpu}"
         where = f"node {worker.node[:12]}" + ("" if hello.gpu is None else gpu)
@@ -128,12 +128,12 @@ class Roster:
             self.logical_gpus = True
             self.tell("warning", LOGICAL_GPUS, worker.id, node=worker.node)
 
-    def admit(self, worker: Worker) -> None:
+    def admit(self, worker: WorkerRecord) -> None:
         worker.admitted = True
         self._nodes[worker.node].false_starts = 0
         self.tell("worker_joined", f"Worker {worker.id} joined.", worker.id, node=worker.node)
 
-    def dismiss(self, now: float, worker: Worker, cause: str, grace: float) -> None:
+    def dismiss(self, now: float, worker: WorkerRecord, cause: str, grace: float) -> None:
         """Ask a worker to exit, and kill it if it has not after `grace`."""
         if worker.hello is None:
             self.kill(now, worker)
@@ -150,15 +150,15 @@ class Roster:
         message = f"Worker {worker.id} left, as {why}."
         self._tell_of_exit("worker_left", message, worker, cause)
 
-    def _tell_of_exit(self, kind: str, message: str, worker: Worker, cause: str) -> None:
+    def _tell_of_exit(self, kind: str, message: str, worker: WorkerRecord, cause: str) -> None:
         spent = worker.beat.seconds
         self.tell(kind, message, worker.id, node=worker.node, cause=cause, spent=spent)
 
-    def kill(self, now: float, worker: Worker) -> None:
+    def kill(self, now: float, worker: WorkerRecord) -> None:
         worker.status, worker.deadline = Status.KILLED, now + _KILL_GRACE
         self.actions.append(Kill(worker.id))
 
-    def lose(self, now: float, worker: Worker, cause: Cause, why: str) -> None:
+    def lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None:
         message = f"Worker {worker.id} on node {worker.node[:12]} was lost: {why}"
         self._tell_of_exit("worker_lost", message, worker, cause)
         self.kill(now, worker)
@@ -198,7 +198,7 @@ class Roster:
     def describe(self, leader: str | None) -> tuple[WorkerInfo, ...]:
         leaving = {worker.id for worker in self.excess()}
 
-        def state(worker: Worker) -> WorkerState:
+        def state(worker: WorkerRecord) -> WorkerState:
             if worker.status is Status.LEAVING or worker.id in leaving:
                 return "leaving"
             return "training" if worker.admitted else "starting"

@@ -8,7 +8,7 @@ from surefoot.protocol.reports import Event, Launch, LogLine, Orders, Report
 from surefoot.storage import STORAGE_SILENCE, NotShared
 from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
 from surefoot.supervision.backlog import Backlog
-from surefoot.supervision.committer import Keeper, Result, Superseded, Unshared
+from surefoot.supervision.committer import Committer, Result, Superseded, Unshared
 from surefoot.supervision.gang import Gang
 from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
@@ -39,7 +39,7 @@ class Supervisor:
         self.traces: dict[int, dict[str, int]] = {}
         self._fleet = fleet
         self._backlog = Backlog()
-        self._keeper = Keeper(launch)
+        self._committer = Committer(launch)
         self._entries: dict[int, m.Entry] = {}
         self._published: m.Published | None = None
         self._restored: m.Restored | None = None
@@ -60,15 +60,15 @@ class Supervisor:
         machine, outcome = self.machine, self.machine.outcome
         records, more = self._backlog.after(orders.acked)
         final = self._final(outcome) if outcome and not more else None
-        step = machine.setbacks.step
+        step = machine.failures.step
         if outcome is None:
             started = any(member.admitted for member in machine.members)
             phase, reason = ("running" if started else "starting"), machine.reason
         else:
-            phase = "running" if machine.setbacks.has_stepped else "starting"
+            phase = "running" if machine.failures.has_stepped else "starting"
             reason = outcome.reason if final else f"Ending. {outcome.reason}"
-            if not final and self._keeper.problem:
-                reason += f" Waiting to store the list of output files: {self._keeper.problem}."
+            if not final and self._committer.problem:
+                reason += f" Waiting to store the list of output files: {self._committer.problem}."
         if machine.roster.logical_gpus and phase == "running" and outcome is None:
             reason += f" {LOGICAL_GPUS}"
         return Report(
@@ -96,7 +96,7 @@ class Supervisor:
         if self.machine.roster.workers:
             return None
         self._ended_at = self._ended_at or self._now()
-        if self._keeper.settled:
+        if self._committer.settled:
             return outcome
         if self._now() - self._ended_at <= _STORAGE_GRACE:
             return None
@@ -124,15 +124,15 @@ class Supervisor:
         self._act_soon()
 
     def tick(self) -> None:
-        while not self._keeper.results.empty():
-            self._after_storing(self._keeper.results.get())
-        since = self._keeper.working_since
+        while not self._committer.results.empty():
+            self._after_storing(self._committer.results.get())
+        since = self._committer.working_since
         if since is not None and time.monotonic() - since >= STORAGE_SILENCE:
             self._after_storing(m.NotSaved(f"the storage has not answered for {STORAGE_SILENCE} s"))
         self._act()
 
     def close(self) -> None:
-        self._keeper.close()
+        self._committer.close()
 
     def _handle(self, name: str, message: m.Message) -> None:
         roster = self.machine.roster
@@ -157,7 +157,7 @@ class Supervisor:
             case m.Restored():
                 self._note_restore(message)
             case m.Saved():
-                self._keeper.commit(message, self._backlog.metrics())
+                self._committer.commit(message, self._backlog.metrics())
             case m.NotSaved():
                 self._after_storing(message)
             case m.Trace():
@@ -176,9 +176,9 @@ class Supervisor:
 
     def _publish(self, published: m.Published) -> None:
         if self._restored is not None and self._restored.invalid:
-            self._keeper.passed_over(self._restored.checkpoint or "", published.stamp)
+            self._committer.passed_over(self._restored.checkpoint or "", published.stamp)
         self._published, self._restored = published, None
-        self._keeper.publish(published)
+        self._committer.publish(published)
         for worker in self.machine.roster.present():
             if worker.hello is not None:
                 self._fleet.send(worker.id, published)
@@ -203,7 +203,7 @@ class Supervisor:
         if isinstance(result, m.NotSaved):
             asked = result.asked
             if result.name:
-                self._keeper.tidy(result.name)
+                self._committer.tidy(result.name)
             if not self._storage_failing or asked is not None:
                 text = f"No checkpoint was saved, and the last one stays: {result.reason}."
                 self._tell(Tell("storage_failed", text))
@@ -211,7 +211,7 @@ class Supervisor:
             manifest, asked = result.saved.manifest, result.saved.asked
             if self._storage_failing:
                 self._tell(Tell("storage_recovered", "Checkpoints are being saved again."))
-            self.machine.setbacks.checkpoint(manifest.step)
+            self.machine.failures.checkpoint(manifest.step)
             data = {"name": manifest.name, "bytes": manifest.size, "seconds": result.saved.seconds}
             text = f"Saved a checkpoint at step {manifest.step} ({manifest.reason})."
             self._backlog.add(Event(time.time(), "checkpoint", text, None, manifest.step, data))
@@ -242,5 +242,5 @@ class Supervisor:
                     self._fleet.send(action.worker, action.message)
 
     def _tell(self, tell: Tell) -> None:
-        step = self.machine.setbacks.step
+        step = self.machine.failures.step
         self._backlog.add(Event(time.time(), tell.kind, tell.message, tell.worker, step, tell.data))

@@ -9,24 +9,26 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from surefoot.jobs.methods import Scaling
-from surefoot.training.comm.group import Team
+from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.data.batching import Batch, Batching, Source
-from surefoot.training.state.training_state import State
+from surefoot.training.state.training_state import TrainingState
 
 _SETTLE = 20  # readings of the noise between two changes of an automatic factor
 
 
-class Pace:
+class BatchScaling:
     """One batch a step, at the script's own learning rate."""
 
     noise_every = 20  # steps
 
-    def __init__(self, state: State, team: Team, batching: Batching, length: int | None) -> None:
+    def __init__(
+        self, state: TrainingState, group: WorkerGroup, batching: Batching, length: int | None
+    ) -> None:
         self.batching = batching
         self.length = length  # of the loop, in unscaled steps
         self.gain = 1.0  # of the last step
         self._state = state
-        self._team = team
+        self._group = group
 
     @property
     def factor(self) -> int:
@@ -34,7 +36,7 @@ class Pace:
 
     def share(self, offset: int, micro_batches: int) -> range:
         """Those of this batch's micro-batches that this worker expects to compute."""
-        return self._team.share(micro_batches)
+        return self._group.share(micro_batches)
 
     def batch(self, source: Source) -> Batch:
         position = self._state.position
@@ -52,7 +54,7 @@ class Pace:
         return None if self.length is None else self.length - int(self._state.position.progress)
 
 
-class ScaledPace(Pace):
+class ScaledBatches(BatchScaling):
     """A step joins `factor` of the script's batches, and its learning rate follows a rule."""
 
     def __init__(self, scaling: Scaling, by_epochs: bool, *arguments: Any) -> None:
@@ -72,7 +74,7 @@ class ScaledPace(Pace):
 
     def share(self, offset: int, micro_batches: int) -> range:
         each = self.batching.micro_batches
-        mine, first = self._team.share(each * self.factor), offset % self.factor * each
+        mine, first = self._group.share(each * self.factor), offset % self.factor * each
         return range(max(mine.start - first, 0), min(mine.stop - first, micro_batches))
 
     def batch(self, source: Source) -> Batch:

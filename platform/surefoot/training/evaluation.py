@@ -8,70 +8,70 @@ from typing import Any
 
 import torch
 
-from surefoot.training.comm.group import Note, Team
+from surefoot.training.comm.group import RoundMessage, WorkerGroup
 from surefoot.training.data.batching import Batching, Source
 from surefoot.training.data.indexed import IndexedSource
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.data.streams import StreamSource
 from surefoot.training.errors import TrainingError
 from surefoot.training.gradients.buffers import Buffers
-from surefoot.training.gradients.results import Outcome, means, read_rows
+from surefoot.training.gradients.results import MicroBatchResult, means, read_rows
 from surefoot.training.nested import checksum, copy_to
-from surefoot.training.state.training_state import State
+from surefoot.training.state.training_state import TrainingState
 
 
 @dataclass
 class Evaluation:
-    state: State
-    team: Team
+    state: TrainingState
+    group: WorkerGroup
     batching: Batching
     seed: int
     fn: Callable[..., Any]
     carry: bool
     most_steps: int | None = None
     # Kept across a failure, so that only the lost worker's part is done twice.
-    _outcomes: dict[tuple[int, int], Outcome | None] = field(default_factory=dict)
+    _outcomes: dict[tuple[int, int], MicroBatchResult | None] = field(default_factory=dict)
 
-    def work(self) -> Note:
-        team, mine, crc = self.team, {}, 0
+    def work(self) -> RoundMessage:
+        group, mine, crc = self.group, {}, 0
         buffers = Buffers(self.state.tracked.buffers)
         carries: dict[int, Any] = {}
         with self._eval_mode(), closing(self._source()) as source:
             for offset in range(self.most_steps) if self.most_steps else count():
-                team.check()
-                with team.pulse.doing("data"):
+                group.check()
+                with group.progress.doing("data"):
                     batch = source.batch(0, offset)
                 crc = checksum(batch.checksum, crc) if batch.checksum else crc
                 for number in self._share(offset, len(batch.sizes)):
                     if self.carry or (offset, number) not in self._outcomes:
-                        with team.pulse.doing("data"):
+                        with group.progress.doing("data"):
                             samples = copy_to(batch.micro_batch(number), self.state.device)
-                        with team.pulse.doing("compute"):
+                        with group.progress.doing("compute"):
                             self._run(samples, batch.sizes[number], offset, number, carries)
                             buffers.undo()
                     if outcome := self._outcomes[offset, number]:
                         mine[offset, number] = outcome
                 if batch.ends_epoch:
                     break
-        with team.pulse.doing("compute"):
+        with group.progress.doing("compute"):
             rows = [
                 (*place, row) for place, row in zip(mine, read_rows(mine.values()), strict=True)
             ]
-        return Note({"rows": rows, "stream": crc})
+        return RoundMessage({"rows": rows, "stream": crc})
 
     def _share(self, offset: int, micro_batches: int) -> range:
         """State follows its rows through every step; without any, workers take steps in turn."""
         if self.carry:
-            return range(self.team.rank, micro_batches, self.team.size)
-        return range(micro_batches if offset % self.team.size == self.team.rank else 0)
+            return range(self.group.rank, micro_batches, self.group.size)
+        return range(micro_batches if offset % self.group.size == self.group.rank else 0)
 
     def _source(self) -> Source:
         seed, device = derive(self.seed, "evaluate"), self.state.device
         if self.batching.is_stream:
-            return StreamSource(self.batching, seed, device, self.team.pulse)
-        stride = 1 if self.carry else self.team.size
+            return StreamSource(self.batching, seed, device, self.group.progress)
+        stride = 1 if self.carry else self.group.size
         return IndexedSource(
-            self.batching, seed, device, lambda _, n: self._share(self.team.rank, n), stride
+            self.batching, seed, device, lambda _, n: self._share(self.group.rank, n), stride
         )
 
     def _run(
@@ -88,7 +88,9 @@ class Evaluation:
                 'The function given to run.evaluate must return a dict, such as {"accuracy": ...}, '
                 f"not a {type(result).__name__}."
             )
-        outcome = Outcome.of(result, size, self.carry, "The function given to run.evaluate")
+        outcome = MicroBatchResult.of(
+            result, size, self.carry, "The function given to run.evaluate"
+        )
         carries[number] = outcome.carry
         self._outcomes[offset, number] = replace(outcome, carry=None)
 
@@ -108,7 +110,7 @@ class Evaluation:
                 if module.training != training:
                     module.train(training)
 
-    def result(self, notes: list[Note]) -> dict[str, float]:
+    def result(self, notes: list[RoundMessage]) -> dict[str, float]:
         if len({note.facts["stream"] for note in notes}) > 1:
             raise TrainingError(stream_differs(type(self.batching.dataset).__name__))
         placed = sorted((row for note in notes for row in note.facts["rows"]), key=lambda r: r[:2])

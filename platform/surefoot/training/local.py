@@ -9,16 +9,16 @@ from rich.console import Console
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
-    Progress,
     TextColumn,
     TimeRemainingColumn,
 )
+from rich.progress import Progress as Bar
 
 from surefoot.training import devices
-from surefoot.training.batch_scaling import Pace
-from surefoot.training.comm.group import Call, Team
+from surefoot.training.batch_scaling import BatchScaling
+from surefoot.training.comm.group import Call, WorkerGroup
 from surefoot.training.data.batching import Batch
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 from surefoot.training.session import Session, Setup
 
 _LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a bar on
@@ -36,14 +36,14 @@ def local_setup(*, gpus: int | None = None, **settings: Any) -> Setup:
 
 class LocalSession(Session):
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, Team(Pulse()))
+        super().__init__(setup, WorkerGroup(Progress()))
         self._latest: dict[str, float] = {}
-        self._bar: Progress | None = None
+        self._bar: Bar | None = None
         self._printed = time.monotonic()
 
     def before_step(self, opening: Call | None) -> None:
         if opening is not None and sys.stderr.isatty():
-            self._bar = Progress(
+            self._bar = Bar(
                 TextColumn("step"),
                 MofNCompleteColumn(),
                 BarColumn(),
@@ -52,15 +52,17 @@ class LocalSession(Session):
                 console=Console(stderr=True),
                 redirect_stdout=sys.stdout.isatty(),
             )
-            self._bar.add_task("", total=self.pulse.total_steps, completed=self.state.position.step)
+            self._bar.add_task(
+                "", total=self.progress.total_steps, completed=self.state.position.step
+            )
             self._bar.start()
 
-    def after_step(self, batch: Batch, pace: Pace) -> None:
+    def after_step(self, batch: Batch, scaling: BatchScaling) -> None:
         if self._bar is not None:
             self._bar.update(
                 self._bar.task_ids[0],
                 completed=self.state.position.step,
-                total=self.pulse.total_steps,
+                total=self.progress.total_steps,
                 description=self._metrics(),
             )
         elif time.monotonic() - self._printed > _LINE_EVERY:
@@ -83,5 +85,5 @@ class LocalSession(Session):
 
     def _print(self) -> None:
         self._printed = time.monotonic()
-        total = "" if self.pulse.total_steps is None else f"/{self.pulse.total_steps}"
+        total = "" if self.progress.total_steps is None else f"/{self.progress.total_steps}"
         print(f"step {self.state.position.step}{total}  {self._metrics()}", file=sys.stderr)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
-from surefoot.training.batch_scaling import Pace, ScaledPace
+from surefoot.training.batch_scaling import BatchScaling, ScaledBatches
 from surefoot.training.comm.group import Call
 from surefoot.training.data.batching import Batch, Batching, Source, whole_number
 from surefoot.training.data.indexed import IndexedSource
@@ -14,8 +14,8 @@ from surefoot.training.session import Session
 from surefoot.training.state import guards
 from surefoot.training.step import Step
 
-REHEARSAL_STEPS = 16
-_REHEARSAL_EPOCHS = 4
+VERIFY_STEPS = 16
+_VERIFY_EPOCHS = 4
 
 
 class Steps:
@@ -40,9 +40,9 @@ class Steps:
                 "The spec's scaling cannot be used with contiguous=True, where the batch size "
                 "decides which samples each row reads. Raise batch_size in the script instead."
             )
-        if session.setup.rehearsal:
+        if session.setup.verifying:
             factor = scaling.factor if scaling and scaling.factor != "auto" else 1
-            batching.cut_epochs_at = REHEARSAL_STEPS // _REHEARSAL_EPOCHS * factor
+            batching.cut_epochs_at = VERIFY_STEPS // _VERIFY_EPOCHS * factor
 
     def _length(self) -> int | None:
         """In unscaled steps."""
@@ -71,45 +71,49 @@ class Steps:
         return loop
 
     def _loop(self, itself: list[Generator[Step, None, None]]) -> Generator[Step, None, None]:
-        session, pace = self._session, self._pace()
-        with closing(self._source(pace)) as source:
+        session, scaling = self._session, self._scaling()
+        with closing(self._source(scaling)) as source:
             stream = source if self._batching.is_stream else None
             entry = session.enter("steps", self._line, stream)
             if entry is not None:
                 session.journal.replay(entry, "steps", self._line)
                 self._close()
                 return
-            opening = self._open(pace)
+            opening = self._open(scaling)
             session.loop = itself[0]
-            session.pulse.enter_loop()
+            session.progress.enter_loop()
             try:
-                with guards.only_tracked_optimizers(session.state.tracked, session.pulse):
-                    yield from self._steps(source, pace, opening)
+                with guards.only_tracked_optimizers(session.state.tracked, session.progress):
+                    yield from self._steps(source, scaling, opening)
             except GeneratorExit:
                 # `break` and an exception in the body look the same from here, and after an
                 # exception nobody should wait for this worker. So nothing is insisted on now.
                 self._end()
                 raise
             except BaseException:
-                session.loop, session.pulse.in_step = None, False
+                session.loop, session.progress.in_step = None, False
                 raise
             self._end()
         session.after_loop()
 
-    def _pace(self) -> Pace:
-        session, scaling = self._session, self._session.setup.scaling
-        arguments = session.state, session.team, self._batching, self._length()
+    def _scaling(self) -> BatchScaling:
+        session, wanted = self._session, self._session.setup.scaling
+        arguments = session.state, session.group, self._batching, self._length()
         by_epochs = self._epochs is not None
-        return Pace(*arguments) if scaling is None else ScaledPace(scaling, by_epochs, *arguments)
+        return (
+            BatchScaling(*arguments)
+            if wanted is None
+            else ScaledBatches(wanted, by_epochs, *arguments)
+        )
 
-    def _source(self, pace: Pace) -> Source:
+    def _source(self, scaling: BatchScaling) -> Source:
         session = self._session
         seed, device = session.setup.seed, session.setup.device
         if self._batching.is_stream:
-            return StreamSource(self._batching, seed, device, session.pulse)
-        return IndexedSource(self._batching, seed, device, pace.share)
+            return StreamSource(self._batching, seed, device, session.progress)
+        return IndexedSource(self._batching, seed, device, scaling.share)
 
-    def _open(self, pace: Pace) -> Call | None:
+    def _open(self, scaling: BatchScaling) -> Call | None:
         """Returns what workers must agree on first, or None if this one has joined mid-loop."""
         session, data = self._session, self._batching.describe()
         position = session.state.position
@@ -123,21 +127,21 @@ class Steps:
         session.setup.insist_on_exact()
         session.drop_reducers()
         session.replicas.open()
-        self._show(pace)
+        self._show(scaling)
         limits = f"epochs={self._epochs}, max_steps={self._max_steps}"
         cut = f"micro-batches of {self._batching.micro_batch_size}"
         return None if joined else Call(f"run.steps over {data}, {cut}, {limits}", self._line)
 
-    def _show(self, pace: Pace) -> None:
-        pulse, step, left = (
-            self._session.pulse,
+    def _show(self, scaling: BatchScaling) -> None:
+        progress, step, left = (
+            self._session.progress,
             self._session.state.position.step,
-            pace.steps_left(),
+            scaling.steps_left(),
         )
-        pulse.step, pulse.total_steps = step, None if left is None else step + max(left, 0)
-        pulse.micro_batches = self._batching.micro_batches * pace.factor
+        progress.step, progress.total_steps = step, None if left is None else step + max(left, 0)
+        progress.micro_batches = self._batching.micro_batches * scaling.factor
 
-    def _steps(self, source: Source, pace: Pace, opening: Call | None) -> Iterator[Step]:
+    def _steps(self, source: Source, scaling: BatchScaling, opening: Call | None) -> Iterator[Step]:
         session, position = self._session, self._session.state.position
         first = True
         while not self._done():
@@ -146,18 +150,18 @@ class Steps:
             if opening is not None or not first:  # a newcomer's peers have passed this boundary
                 session.replicas.before_step()
                 session.before_step(opening if first else None)
-            with session.pulse.doing("data"):
-                batch = pace.batch(source)
+            with session.progress.doing("data"):
+                batch = scaling.batch(source)
             if cut := self._batching.cut_epochs_at:
                 batch.ends_epoch |= position.offset + batch.batches >= cut
             session.reseed("step")
-            step = Step(session, batch, pace)
+            step = Step(session, batch, scaling)
             try:
-                with self._finishing(step, batch), pace.step(batch):
+                with self._finishing(step, batch), scaling.step(batch):
                     yield step
-                self._show(pace)  # after a `break`, only once that has proved to be no exception
+                self._show(scaling)  # after a `break`, only once that has proved to be no exception
             finally:
-                session.after_step(batch, pace)
+                session.after_step(batch, scaling)
             if first:
                 session.check_state()
             first = False
@@ -181,7 +185,7 @@ class Steps:
 
     def _end(self) -> None:
         session, position = self._session, self._session.state.position
-        session.loop, session.pulse.in_step = None, False
+        session.loop, session.progress.in_step = None, False
         try:
             session.replicas.close()
             session.record(session.journal.of_loop())

@@ -10,7 +10,7 @@ from surefoot.protocol.messages import Activity, Cursor
 
 
 @dataclass
-class Pulse:
+class Progress:
     ticks: int = 0
     rounds: int = 0
     generation: int = 0

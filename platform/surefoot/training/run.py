@@ -19,7 +19,7 @@ from surefoot.training.local import LocalSession, local_setup
 from surefoot.training.loop import Steps
 from surefoot.training.session import Session
 
-_REHEARSAL_EVALUATION_STEPS = 4
+_VERIFY_EVALUATION_STEPS = 4
 
 # Set by whatever runs the script on the user's behalf, since `init` takes no arguments.
 _hosted: Session | None = None
@@ -144,15 +144,15 @@ class Run:
         if entry is not None:
             result = session.journal.replay(entry, "evaluate", line)
         else:
-            most = _REHEARSAL_EVALUATION_STEPS if session.setup.rehearsal else None
+            most = _VERIFY_EVALUATION_STEPS if session.setup.verifying else None
             state, seed = session.state, session.setup.seed
             if numbered:
                 session.setup.insist_on_exact()
                 state.tracked = state.tracked.plus({})
-            work = Evaluation(state, session.team, batching, seed, fn, carry, most)
+            work = Evaluation(state, session.group, batching, seed, fn, carry, most)
             call = Call(f"run.evaluate over {batching.describe()}", line)
             with session.replicas.at_centre():
-                result = work.result(session.agree(call, work.work))
+                result = work.result(session.run_round(call, work.work))
             if numbered:
                 session.record(session.journal.of_evaluation(result))
         session.reseed("after evaluate", session.state.position.call)

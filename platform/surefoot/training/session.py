@@ -10,14 +10,14 @@ import torch
 from surefoot.jobs.methods import Scaling, Sync
 from surefoot.jobs.spec import JobSpec
 from surefoot.training import devices
-from surefoot.training.batch_scaling import Pace
-from surefoot.training.comm.group import Call, Note, Team
+from surefoot.training.batch_scaling import BatchScaling
+from surefoot.training.comm.group import Call, RoundMessage, WorkerGroup
 from surefoot.training.data.batching import Batch, Source
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.gradients.assumptions import Assumptions
 from surefoot.training.gradients.reducers import ExactReducer, OverlappedReducer, Reducer
 from surefoot.training.state.journal import Journal
-from surefoot.training.state.training_state import State
+from surefoot.training.state.training_state import TrainingState
 from surefoot.training.strategies.periodic import PeriodicReplicas, Replicas
 
 
@@ -31,7 +31,7 @@ class Setup:
     seed: int = 0
     exact: bool = False
     threads: int | None = None
-    rehearsal: bool = False  # shorten epochs and evaluations, and trace the state
+    verifying: bool = False  # shorten epochs and evaluations, and trace the state
     scaling: Scaling | None = None
     sync: Sync = field(default_factory=Sync)
 
@@ -59,17 +59,17 @@ class Setup:
 
 
 class Session:
-    def __init__(self, setup: Setup, team: Team) -> None:
+    def __init__(self, setup: Setup, group: WorkerGroup) -> None:
         self.setup = setup
-        self.team = team
-        self.pulse = team.pulse
-        self.state = State(setup.device)
+        self.group = group
+        self.progress = group.progress
+        self.state = TrainingState(setup.device)
         self.journal = Journal(self.state)
         self.assumptions = Assumptions()
         self.replicas = (
-            PeriodicReplicas(self.state, team, setup.sync, self.agree)
+            PeriodicReplicas(self.state, group, setup.sync, self.run_round)
             if setup.sync.periodic
-            else Replicas(self.state, team)
+            else Replicas(self.state, group)
         )
         self.loop: Generator[Any, None, None] | None = None  # the one whose body is running
         self.busy = False  # inside `loss_fn` or an evaluation function
@@ -90,17 +90,19 @@ class Session:
             if len(self._reducers) == 3:
                 self._reducers.pop(next(iter(self._reducers))).close()
             kind = ExactReducer if self.setup.exact else OverlappedReducer
-            self._reducers[key] = kind(trainable, tracked.sparse, self.replicas.gradient_team)
+            self._reducers[key] = kind(trainable, tracked.sparse, self.replicas.gradient_group)
         return self._reducers[key]
 
     def drop_reducers(self) -> None:
         while self._reducers:
             self._reducers.popitem()[1].close()
 
-    def agree(self, call: Call, work: Callable[[], Note] = Note) -> list[Note]:
+    def run_round(
+        self, call: Call, work: Callable[[], RoundMessage] = RoundMessage
+    ) -> list[RoundMessage]:
         self.busy = True
         try:
-            return self.team.agree(call, work)
+            return self.group.run_round(call, work)
         finally:
             self.busy = False
 
@@ -128,7 +130,7 @@ class Session:
     def before_step(self, opening: Call | None) -> None:
         """A step boundary. `opening` describes the loop, before its first step."""
 
-    def after_step(self, batch: Batch, pace: Pace) -> None:
+    def after_step(self, batch: Batch, scaling: BatchScaling) -> None:
         """The step's body has ended. May run as a generator closes, so it must not wait."""
 
     def end_loop(self, line: str) -> None:
@@ -139,8 +141,8 @@ class Session:
         error, self.postponed = self.postponed, None
         if error is not None:
             raise error
-        if self.loop is None and self.pulse.step is not None:
-            self.pulse.step = self.state.position.step
+        if self.loop is None and self.progress.step is not None:
+            self.progress.step = self.state.position.step
 
     def is_leader(self, line: str) -> bool:
         return True

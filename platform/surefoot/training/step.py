@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot.training.batch_scaling import Pace
+from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.comm.group import Call, caller
 from surefoot.training.data.batching import Batch
 from surefoot.training.errors import TrainingError
@@ -24,16 +24,16 @@ class Step:
         metrics: The means of the other scalars that `loss_fn` has returned in this step.
     """
 
-    def __init__(self, session: Session, batch: Batch, pace: Pace) -> None:
+    def __init__(self, session: Session, batch: Batch, scaling: BatchScaling) -> None:
         position = session.state.position
         self.index = position.step
         self.epoch = position.epoch
         self.ends_epoch = batch.ends_epoch
-        self.progress = position.progress / pace.length if pace.length else None
+        self.progress = position.progress / scaling.length if scaling.length else None
         self.metrics: dict[str, float] = {}
         self._session = session
         self._batch = batch
-        self._pace = pace
+        self._scaling = scaling
         self._calls = 0
         self._losses: list[float] = []
 
@@ -54,18 +54,18 @@ class Step:
             raise TrainingError("No parameters are tracked. Call run.track(model=..., opt=...).")
         if scaler is not None and scaler not in state.tracked.objects.values():
             raise TrainingError("The GradScaler is not tracked. Call run.track(scaler=...).")
-        ordinal, reducer, pace = self._calls, session.reducer(), self._pace
+        ordinal, reducer, scaling = self._calls, session.reducer(), self._scaling
         self._calls += 1
         call = Call(
             f"step.backward number {ordinal + 1} of step {self.index}, for "
             f"{reducer.layout.description}",
             caller(),
-            (type(pace.batching.dataset).__name__, self._batch.checksum),
+            (type(scaling.batching.dataset).__name__, self._batch.checksum),
         )
-        read_noise = not ordinal and (self.index + 1) % pace.noise_every == 0
+        read_noise = not ordinal and (self.index + 1) % scaling.noise_every == 0
         work = session.replicas.backward(
             state,
-            session.team,
+            session.group,
             reducer,
             self._batch,
             session.setup.seed,
@@ -74,9 +74,9 @@ class Step:
             carry,
             scaler,
             assumptions=session.assumptions,
-            noise_steps=read_noise * pace.noise_every * self._batch.batches,
+            noise_steps=read_noise * scaling.noise_every * self._batch.batches,
         )
-        loss, scalars, weight = work.commit(session.agree(call, work.work))
+        loss, scalars, weight = work.commit(session.run_round(call, work.work))
         if weight:
             self._losses.append(scalars.pop("loss"))
         self.metrics |= scalars

@@ -1,1 +1,1 @@
-"""A worker process: it runs the script as one of a changing team. Free of Ray."""
+"""A worker process: it runs the script as one of a changing group. Free of Ray."""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from surefoot.protocol.reports import LogLine
-from surefoot.workers.supervisor_channel import Link
+from surefoot.workers.supervisor_channel import SupervisorChannel
 
 LINE_LIMIT = 8192  # characters; a longer line is split
 # A script that prints without end gets this many lines a second, after a first burst.
@@ -29,8 +29,8 @@ def _cost(line: str) -> int:
 class Capture:
     """Takes over this process's standard output and error."""
 
-    def __init__(self, link: Link, mask: Callable[[str], str]) -> None:
-        self._link = link
+    def __init__(self, channel: SupervisorChannel, mask: Callable[[str], str]) -> None:
+        self._channel = channel
         self._mask = mask
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._partial = ""
@@ -111,5 +111,5 @@ class Capture:
 
     def _record(self, texts: list[str]) -> None:
         if texts:
-            moment, worker = time.time(), self._link.worker
-            self._link.record(*(LogLine(moment, worker, text) for text in texts), soon=True)
+            moment, worker = time.time(), self._channel.worker
+            self._channel.record(*(LogLine(moment, worker, text) for text in texts), soon=True)

@@ -11,18 +11,18 @@ from contextlib import suppress
 import psutil
 
 from surefoot.protocol import messages as m
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 
 _STILL = 1.0  # seconds without a tick before the stack is looked at
 _USAGE_EVERY = 2.0
 
 
-class Vitals:
+class Heartbeat:
     """Made on the script's thread."""
 
-    def __init__(self, pulse: Pulse, mask: Callable[[str], str]) -> None:
+    def __init__(self, progress: Progress, mask: Callable[[str], str]) -> None:
         self.more_usage: Callable[[], dict[str, float]] = dict
-        self._pulse = pulse
+        self._progress = progress
         self._mask = mask
         self._thread = threading.get_ident()
         self._ticks, self._since = -1, 0.0
@@ -34,26 +34,26 @@ class Vitals:
 
     def beat(self) -> list[m.Message]:
         # Of one moment: a wait that has just begun, with old ticks, would look like a long one.
-        pulse, stack, moving = copy.copy(self._pulse), "", False
-        if pulse.ticks != self._ticks:
-            self._ticks, self._since, self._functions = pulse.ticks, time.monotonic(), []
-        elif time.monotonic() - self._since > _STILL and pulse.activity != "parked":
+        progress, stack, moving = copy.copy(self._progress), "", False
+        if progress.ticks != self._ticks:
+            self._ticks, self._since, self._functions = progress.ticks, time.monotonic(), []
+        elif time.monotonic() - self._since > _STILL and progress.activity != "parked":
             stack, moving = self._sample_stack()
         beat = m.Beat(
             ticks=self._ticks,
-            rounds=pulse.rounds,
-            generation=pulse.generation,
-            activity=pulse.activity,
-            in_step=pulse.in_step,
-            step=pulse.step,
-            total_steps=pulse.total_steps,
-            micro_batches=pulse.micro_batches,
+            rounds=progress.rounds,
+            generation=progress.generation,
+            activity=progress.activity,
+            in_step=progress.in_step,
+            step=progress.step,
+            total_steps=progress.total_steps,
+            micro_batches=progress.micro_batches,
             stack=stack,
             moving=moving,
-            seconds=pulse.seconds(),
+            seconds=progress.seconds(),
             usage=self._usage,
         )
-        cursor, before = pulse.cursor, self._cursor
+        cursor, before = progress.cursor, self._cursor
         self._cursor = cursor
         return [beat, cursor] if cursor is not None and cursor != before else [beat]
 

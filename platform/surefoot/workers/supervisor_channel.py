@@ -20,7 +20,7 @@ class Wire(Protocol):
     def receive(self) -> list[m.Message]: ...
 
 
-class Link:
+class SupervisorChannel:
     """Keeps the newest message of each kind, and calls the handler that was set for it."""
 
     def __init__(self, wire: Wire, worker: str, beat_every: float) -> None:
@@ -42,7 +42,7 @@ class Link:
 
     def start(self) -> None:
         for serve in (self._keep_sending, self._keep_receiving):
-            threading.Thread(target=serve, name="surefoot-link", daemon=True).start()
+            threading.Thread(target=serve, name="surefoot-supervisor", daemon=True).start()
 
     def send(self, *messages: m.Message) -> None:
         """Send at once, after all records so far and before a fresh beat."""
@@ -89,7 +89,7 @@ class Link:
 
     @property
     def _pace(self) -> float:
-        return getattr(self._latest.get(m.Plan), "beat_every", 0.0)
+        return getattr(self._latest.get(m.Regroup), "beat_every", 0.0)
 
     def _keep_sending(self) -> None:
         while True:

@@ -14,12 +14,12 @@ from surefoot.jobs.left_out import LeftOut
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.storage import NotShared
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 from surefoot.workers import code, process
 from surefoot.workers.capture import Capture
-from surefoot.workers.heartbeat import Vitals
+from surefoot.workers.heartbeat import Heartbeat
 from surefoot.workers.script import describe_failure
-from surefoot.workers.supervisor_channel import Link, Wire
+from surefoot.workers.supervisor_channel import SupervisorChannel, Wire
 
 if TYPE_CHECKING:
     from surefoot.training.comm.transport import Transport
@@ -35,8 +35,8 @@ class Host:
     wire: Wire
     address: str
     gpu: str | None
-    new_group: Callable[[str, int, int], "Transport"]
-    rehearsal: bool = False
+    new_transport: Callable[[str, int, int], "Transport"]
+    verifying: bool = False
 
 
 class Worker:
@@ -44,11 +44,13 @@ class Worker:
         self.launch = launch
         self.host = host
         self.folder = process.isolate()
-        self.link = Link(host.wire, name, min(_BEAT_EVERY, launch.spec.heartbeat_timeout / 4))
-        self.pulse = Pulse()
+        self.channel = SupervisorChannel(
+            host.wire, name, min(_BEAT_EVERY, launch.spec.heartbeat_timeout / 4)
+        )
+        self.progress = Progress()
         self.mask = launch.masker()
-        self.vitals = Vitals(self.pulse, self.mask)
-        self.capture = Capture(self.link, self.mask)
+        self.heartbeat = Heartbeat(self.progress, self.mask)
+        self.capture = Capture(self.channel, self.mask)
         self._own_path = os.environ.get("PYTHONPATH", "")
         self.import_paths: list[str] = []
         self._left_out = LeftOut({})
@@ -60,17 +62,19 @@ class Worker:
         return self.host.gpu is not None and not gpus.logical()
 
     def run(self) -> NoReturn:
-        link, spec = self.link, self.launch.spec
+        channel, spec = self.channel, self.launch.spec
         threads = str(spec.resources.threads)
         os.environ.update({"OMP_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1"})
         os.environ.update(self.launch.worker_env | spec.env | self.launch.secrets)
         process.keep_freed_memory()
         atexit._clear()  # those that the script registers are run; the host's are not ours to run
         self._leave_on_sigterm()
-        link.beat = self.vitals.beat
-        link.handlers[m.Leave] = lambda _: self._exit()
-        link.send(m.Hello(os.getpid(), self.host.gpu, self.host.gpu is not None and gpus.logical()))
-        link.start()
+        channel.beat = self.heartbeat.beat
+        channel.handlers[m.Leave] = lambda _: self._exit()
+        channel.send(
+            m.Hello(os.getpid(), self.host.gpu, self.host.gpu is not None and gpus.logical())
+        )
+        channel.start()
         try:
             self._fetch_code()
             if spec.kind == "torchrun":
@@ -93,7 +97,7 @@ class Worker:
         def handle(*_: object) -> None:
             if os.getpid() != pid:  # a forked child keeps the handler
                 os._exit(128 + signal.SIGTERM)
-            threading.Thread(target=self.link.send, args=[m.Notice()], daemon=True).start()
+            threading.Thread(target=self.channel.send, args=[m.Notice()], daemon=True).start()
 
         signal.signal(signal.SIGTERM, handle)
 
@@ -128,15 +132,15 @@ class Worker:
             blame, summary, traceback = "gpu", str(error), ""
         print(traceback, end="")
         self.capture.flush()
-        self.link.flush()  # with a beat, which says how many steps were finished
+        self.channel.flush()  # with a beat, which says how many steps were finished
         summary, traceback = self.mask(self.explain(summary)), self.mask(traceback)
-        self.link.send(m.Failed(summary, traceback, blame, self.joining))
+        self.channel.send(m.Failed(summary, traceback, blame, self.joining))
 
     def _exit(self) -> NoReturn:
         try:
             for chore in self.before_exit:
                 chore()
             self.capture.flush()
-            self.link.flush()
+            self.channel.flush()
         finally:
             process.end()

@@ -21,7 +21,7 @@ _FORGIVE = 0.9  # an idle worker cannot be timed, so its cost shrinks until it i
 def deal(micro_batches: int, workers: int, costs: tuple[Cost, ...] = ()) -> list[range]:
     """A run of micro-batches for each worker, such that the last of them finishes soonest.
 
-    Without costs the runs are even. The leader has other chores, so its run is never the longer.
+    Without costs the runs are even. The leader has other leader, so its run is never the longer.
     """
     cuts = [micro_batches * rank // workers for rank in range(workers + 1)]
     if costs:

@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot.training.comm.balance import Balance
 from surefoot.training.comm.transport import Pending, Transport
 from surefoot.training.devices import CPU
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -36,34 +36,36 @@ def caller(depth: int = 2) -> str:
 
 
 @dataclass
-class Note:
+class RoundMessage:
     """One worker's word in a round."""
 
     facts: dict[str, Any] = field(default_factory=dict)  # plain JSON
     payload: Any = None  # anything that the codec takes
 
 
-class Team:
-    """A team of one. `ElasticTeam` is the same for many.
+class WorkerGroup:
+    """A group of one. `ElasticGroup` is the same for many.
 
     All that workers do together is a *round*: each does its part of some work, and each gets
     everyone's notes. A round happens exactly once, on all workers or on none.
     """
 
-    group: Transport  # there when `size` is above 1
+    transport: Transport  # there when `size` is above 1
 
-    def __init__(self, pulse: Pulse) -> None:
-        self.pulse = pulse
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
         self.rank = 0
         self.size = 1
         self.balance = Balance(1, enabled=False)
-        self.together = False  # all members can open each other's memory
+        self.shares_memory = False  # all members can open each other's memory
         self.compress = False  # sums travel as bfloat16
 
-    def agree(self, call: Call, work: Callable[[], Note] = Note) -> list[Note]:
+    def run_round(
+        self, call: Call, work: Callable[[], RoundMessage] = RoundMessage
+    ) -> list[RoundMessage]:
         """`work` is run again after a failure. What its last whole run left behind is valid."""
         notes = [work()]
-        self.pulse.rounds += 1
+        self.progress.rounds += 1
         return notes
 
     def check(self) -> None:
@@ -73,17 +75,17 @@ class Team:
         """Make sure that all are in the same round. Must come before the first use of `group`."""
 
     def wait(self, transfers: Sequence[Pending]) -> None:
-        with self.pulse.doing("communication"):
+        with self.progress.doing("communication"):
             for transfer in transfers:
-                self.group.wait(transfer)
-                self.pulse.tick()
+                self.transport.wait(transfer)
+                self.progress.tick()
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """As many numbers from each worker. Whoever returns knows that all have called."""
         mine = torch.tensor(numbers, device=CPU)
         everyone = mine.new_empty(self.size, len(numbers))
-        with self.pulse.doing("waiting"):
-            self.group.wait(self.group.all_gather(everyone.flatten(), mine))
+        with self.progress.doing("waiting"):
+            self.transport.wait(self.transport.all_gather(everyone.flatten(), mine))
         return everyone.tolist()
 
     def shares(self, micro_batches: int) -> list[range]:
@@ -93,23 +95,23 @@ class Team:
         return self.shares(micro_batches)[self.rank]
 
 
-class Sums:
+class AllReduces:
     """All-reduces that are on their way."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
         self._started: list[tuple[Pending, Tensor, Tensor]] = []
 
     def __len__(self) -> int:
         return len(self._started)
 
     def start(self, flat: Tensor) -> None:
-        sent = flat.bfloat16() if self._team.compress else flat
-        self._started.append((self._team.group.all_reduce(sent), flat, sent))
+        sent = flat.bfloat16() if self._group.compress else flat
+        self._started.append((self._group.transport.all_reduce(sent), flat, sent))
 
     def finish(self) -> None:
         started, self._started = self._started, []
         for pending, flat, sent in started:
-            self._team.wait([pending])
+            self._group.wait([pending])
             if sent is not flat:
                 flat.copy_(sent)

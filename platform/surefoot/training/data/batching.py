@@ -36,7 +36,7 @@ class Batching:
     contiguous: bool
     collate_fn: Callable[[list[Any]], Any] | None
     loader_workers: int
-    cut_epochs_at: int | None = None  # batches, in a rehearsal
+    cut_epochs_at: int | None = None  # batches, under `surefoot verify`
 
     def __post_init__(self) -> None:
         self.micro_batch_size = whole_number("micro_batch_size", self.micro_batch_size, 1)

@@ -17,7 +17,7 @@ from surefoot.training.data.seeding import derive, reseed
 Place = tuple[int, int, int]  # epoch, step within it, micro-batch
 
 
-class _Reader:
+class _MicroBatches:
     """Loads the micro-batch at a place, in this process or in a loader process."""
 
     def __init__(self, batching: Batching, seed: int) -> None:
@@ -61,7 +61,7 @@ class _Reader:
 class _Schedule:
     """The places that this worker expects to need, from `start` on, as a DataLoader's sampler."""
 
-    def __init__(self, reader: _Reader, share: Share, stride: int) -> None:
+    def __init__(self, reader: _MicroBatches, share: Share, stride: int) -> None:
         self.start: Place = (0, 0, 0)
         self.issued: deque[Place] = deque()
         self._reader = reader
@@ -92,7 +92,7 @@ class IndexedSource(Source):
         self, batching: Batching, seed: int, device: torch.device, share: Share, stride: int = 1
     ) -> None:
         """Loader processes read ahead: this worker's share of every `stride`-th step."""
-        self._reader = _Reader(batching, seed)
+        self._reader = _MicroBatches(batching, seed)
         self._schedule = _Schedule(self._reader, share, stride)
         self._ahead: Iterator[Any] = iter(())
         self._loader = None

@@ -16,18 +16,20 @@ from surefoot.training.data.batching import Batch, Batching, Source, start_loade
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.nested import checksum
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 
 
 class _Epoch(IterableDataset[Any]):
     """One epoch's steps from `first` on, each as (sizes, ends_epoch, checksum, micro-batches)."""
 
-    def __init__(self, batching: Batching, seed: int, epoch: int, first: int, pulse: Pulse) -> None:
+    def __init__(
+        self, batching: Batching, seed: int, epoch: int, first: int, progress: Progress
+    ) -> None:
         self._batching = batching
         self._key = (seed, "stream", epoch)
         self._epoch = epoch
         self._first = first
-        self._pulse = pulse
+        self._progress = progress
 
     def __iter__(self) -> Iterator[Any]:
         batching = self._batching
@@ -50,7 +52,7 @@ class _Epoch(IterableDataset[Any]):
 
     def _pull(self, stream: Iterator[Any], offset: int) -> list[Any]:
         reseed(derive(*self._key, offset))
-        self._pulse.tick()
+        self._progress.tick()
         size = self._batching.batch_size
         samples = list(islice(stream, size))
         return [] if self._batching.drop_last and len(samples) < size else samples
@@ -61,9 +63,11 @@ class _Epoch(IterableDataset[Any]):
 
 
 class StreamSource(Source):
-    def __init__(self, batching: Batching, seed: int, device: torch.device, pulse: Pulse) -> None:
+    def __init__(
+        self, batching: Batching, seed: int, device: torch.device, progress: Progress
+    ) -> None:
         self._batching = batching
-        self._open = partial(_Epoch, batching, seed, pulse=pulse)
+        self._open = partial(_Epoch, batching, seed, progress=progress)
         self._device = device
         self._epoch = self._open(0, 0)
         self._steps: Iterator[Any] = iter(())

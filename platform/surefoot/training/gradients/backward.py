@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.training import devices
-from surefoot.training.comm.group import Note, Team
+from surefoot.training.comm.group import RoundMessage, WorkerGroup
 from surefoot.training.data.batching import Batch
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
@@ -19,11 +19,11 @@ from surefoot.training.gradients.assumptions import Assumptions, WrongAssumption
 from surefoot.training.gradients.buffers import Buffers
 from surefoot.training.gradients.noise import Norms, Reading, weighted_mean
 from surefoot.training.gradients.reducers import Reducer
-from surefoot.training.gradients.results import Outcome, Row, means, read_rows, scalar
+from surefoot.training.gradients.results import MicroBatchResult, Row, means, read_rows, scalar
 from surefoot.training.nested import copy_to
-from surefoot.training.state.training_state import State
+from surefoot.training.state.training_state import TrainingState
 
-# Besides the buckets, a micro-batch gives strays, terms of the buffers' means, and buffer values.
+# Besides the buckets, a micro-batch gives unbucketed gradients, buffer sums and buffer values.
 Extras = list[dict[str, Tensor]]
 
 
@@ -48,8 +48,8 @@ def _swap_gradients(
 class _Done:
     """What this worker's micro-batches have given so far, besides what the reducer holds."""
 
-    strays: list[Tensor | None] = field(default_factory=list)  # in `.grad` while it works
-    outcomes: dict[int, Outcome | None] = field(default_factory=dict)
+    unbucketed: list[Tensor | None] = field(default_factory=list)  # in `.grad` while it works
+    outcomes: dict[int, MicroBatchResult | None] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     norms: dict[int, Norms] = field(default_factory=dict)
     squares: list[float] = field(default_factory=list)
@@ -61,8 +61,8 @@ class _Done:
 class Backward:
     """Nothing that the script can see changes before `commit`, so `work` may be run again."""
 
-    state: State
-    team: Team
+    state: TrainingState
+    group: WorkerGroup
     reducer: Reducer
     batch: Batch
     seed: int
@@ -92,15 +92,15 @@ class Backward:
         reading = Reading(self.state.tracked, self.reducer.layout.parameters, turn)
         return reading if reading.ready else None
 
-    def work(self) -> Note:
+    def work(self) -> RoundMessage:
         with suppress(WrongAssumption):
             return self._work()
         self._done = _Done()
         return self._work()  # which assumes nothing
 
-    def _work(self) -> Note:
-        shares = self.team.shares(len(self.batch.sizes))
-        share, parameters = shares[self.team.rank], self.reducer.parameters.values()
+    def _work(self) -> RoundMessage:
+        shares = self.group.shares(len(self.batch.sizes))
+        share, parameters = shares[self.group.rank], self.reducer.parameters.values()
         # After a failure, what this worker has computed stays if its new share has that and more.
         if self.reducer.resumable and set() < self._done.outcomes.keys() < set(share):
             self.reducer.resume()
@@ -108,22 +108,22 @@ class Backward:
             self._done, self._reading = _Done([None] * len(parameters)), self._new_reading()
             self.reducer.begin(self._reading.see if self._reading else None)
             self.assumptions.clear()
-        held = _swap_gradients(parameters, self._done.strays)
+        held = _swap_gradients(parameters, self._done.unbucketed)
         try:
             computed = self._compute([n for n in share if n not in self._done.outcomes])
             self.reducer.reduce(shares)
         finally:
-            self._done.strays = _swap_gradients(parameters, held)
+            self._done.unbucketed = _swap_gradients(parameters, held)
         return self._note(computed)
 
     def _compute(self, numbers: list[int]) -> tuple[float, int]:
         """Returns the seconds that these micro-batches took, and how many they are."""
-        done, pulse, step = self._done, self.team.pulse, self.state.position.step
-        started = pulse.spent("data", "compute")
+        done, progress, step = self._done, self.group.progress, self.state.position.step
+        started = progress.spent("data", "compute")
         for number in numbers:
-            self.team.check()
+            self.group.check()
             if last := number == numbers[-1]:  # its backward pass starts the transfers
-                with pulse.doing("compute"):
+                with progress.doing("compute"):
                     self.assumptions.check(step)
             assuming = self.assumptions if self.assumptions.allowed(step) and not last else None
             outcome, more = self._micro_batch(number, last, assuming)
@@ -135,53 +135,53 @@ class Backward:
                 if self.carry:
                     carry = copy_to(outcome.carry, self.state.device)
                     done.carries[self._carry_key(number)] = carry
-        with pulse.doing("compute"):
+        with progress.doing("compute"):
             # This waits for a GPU's kernels, which is not time spent in communication.
             done.rows = read_rows([it for _, it in sorted(done.outcomes.items()) if it])
             if self._reading:
                 done.squares = self._reading.squares([it for _, it in sorted(done.norms.items())])
-        spent = pulse.spent("data", "compute") - started
-        pulse.computing += spent
-        pulse.computed += 0 if self.ordinal else len(numbers)
+        spent = progress.spent("data", "compute") - started
+        progress.computing += spent
+        progress.computed += 0 if self.ordinal else len(numbers)
         return round(spent, 6), len(numbers)
 
-    def _note(self, computed: tuple[float, int]) -> Note:
+    def _note(self, computed: tuple[float, int]) -> RoundMessage:
         done, used = self._done, self.reducer.used
         unused = sum(1 << i for i, name in enumerate(self.reducer.parameters) if name not in used)
         facts = {"rows": done.rows, "unused": f"{unused:x}", "double": self._double}
         facts |= {"squares": done.squares, "computed": computed}
         pieces = done.extras.pieces
         wanted = done.carries or any(any(value) for _, _, value in pieces)
-        return Note(facts, (pieces, done.carries) if wanted else None)
+        return RoundMessage(facts, (pieces, done.carries) if wanted else None)
 
     def _carry_key(self, number: int) -> tuple[int, int, int]:
         return self.ordinal, number, self.batch.sizes[number]
 
     def _micro_batch(
         self, number: int, last: bool, assuming: Assumptions | None
-    ) -> tuple[Outcome | None, Extras]:
+    ) -> tuple[MicroBatchResult | None, Extras]:
         device, position = self.state.device, self.state.position
-        with self.team.pulse.doing("data"):
+        with self.group.progress.doing("data"):
             arguments = [copy_to(self.batch.micro_batch(number), device)]
             if self.carry:
                 arguments.append(copy_to(position.carry.get(self._carry_key(number)), device))
-        with self.team.pulse.doing("compute"), torch.enable_grad():
+        with self.group.progress.doing("compute"), torch.enable_grad():
             try:
                 reseed(derive(self.seed, "loss", position.step, self.ordinal, number))
                 samples = self.batch.sizes[number]
                 outcome, loss = self._read(self.loss_fn(*arguments), samples, assuming)
-                strays = self.reducer.add(number, loss, last)
+                unbucketed = self.reducer.add(number, loss, last)
             except BaseException:
                 self._buffers.undo()
                 raise
             if outcome is None or not outcome.counts:
                 self._buffers.undo()
-                return outcome, [strays, {}, {}]
-            return outcome, [strays, *self._buffers.take(outcome.weight, assuming)]
+                return outcome, [unbucketed, {}, {}]
+            return outcome, [unbucketed, *self._buffers.take(outcome.weight, assuming)]
 
     def _read(
         self, result: Any, samples: int, assuming: Assumptions | None
-    ) -> tuple[Outcome | None, Tensor | None]:
+    ) -> tuple[MicroBatchResult | None, Tensor | None]:
         """The outcome, and what to call `backward` on."""
         if result is None:
             return None, None
@@ -194,7 +194,7 @@ class Backward:
                 "loss_fn must return the micro-batch's mean loss as a tensor of one element, or a "
                 f'dict with that under "loss", or None; its loss was of {got}.'
             )
-        outcome = Outcome.of(named, samples, self.carry, "loss_fn")
+        outcome = MicroBatchResult.of(named, samples, self.carry, "loss_fn")
         if assuming is not None and has_loss and isinstance(outcome.weight, Tensor):
             assuming.add((outcome.weight > 0) & (outcome.weight < math.inf))
         else:
@@ -209,7 +209,7 @@ class Backward:
         loss = loss * (factor.to(loss) if isinstance(factor, Tensor) else factor)
         return outcome, loss if self.scaler is None else self.scaler.scale(loss)
 
-    def commit(self, notes: list[Note]) -> tuple[Tensor, dict[str, float], float]:
+    def commit(self, notes: list[RoundMessage]) -> tuple[Tensor, dict[str, float], float]:
         """Returns the mean loss, the means of all scalars, and the total weight."""
         position = self.state.position
         rows = [row for note in notes for row in note.facts["rows"]]
@@ -224,11 +224,11 @@ class Backward:
             if note.payload is not None:
                 pieces += note.payload[0]
                 position.carry.update(note.payload[1])
-        strays, sums, firsts = tree.total(self._cover(pieces), _add_extras)
+        unbucketed, sums, firsts = tree.total(self._cover(pieces), _add_extras)
         with torch.no_grad():
-            self.reducer.scale(strays, self._guess / weight if weight else 1.0)
+            self.reducer.scale(unbucketed, self._guess / weight if weight else 1.0)
             self._learn_noise(notes, rows, used)
-            self.reducer.commit(used, strays)
+            self.reducer.commit(used, unbucketed)
         self._buffers.commit(sums, firsts, weight)
         if weight:  # a power of two, which changes no bit of the result
             exponent = round(math.log2(weight / sum(self.batch.sizes)))
@@ -239,7 +239,7 @@ class Backward:
         loss = torch.tensor(scalars.get("loss", math.nan), dtype=dtype, device=devices.CPU)
         return devices.copy(loss, self.state.device), scalars, weight
 
-    def _learn_noise(self, notes: list[Note], rows: list[Row], used: set[str]) -> None:
+    def _learn_noise(self, notes: list[RoundMessage], rows: list[Row], used: set[str]) -> None:
         reading, weights = self._reading, [weight for weight, _ in rows if weight]
         if reading is None or len(weights) < 2:
             return
@@ -270,12 +270,12 @@ class LocalBackward(Backward):
     def _new_reading(self) -> None:
         return None
 
-    def work(self) -> Note:
+    def work(self) -> RoundMessage:
         self._own = super().work()
         carries = self._own.payload and self._own.payload[1]
-        return Note(dict(self._own.facts), carries or None)
+        return RoundMessage(dict(self._own.facts), carries or None)
 
-    def commit(self, notes: list[Note]) -> tuple[Tensor, dict[str, float], float]:
+    def commit(self, notes: list[RoundMessage]) -> tuple[Tensor, dict[str, float], float]:
         for note in notes:
             self.state.position.carry.update(note.payload or {})
         loss, scalars, weight = super().commit([self._own])

@@ -75,7 +75,7 @@ class Layout:
         return flats
 
 
-class Scratch:
+class BucketSet:
     """One set of buckets.
 
     Most are kept from step to step, and `.grad` is a view of them. One that sums half-precision

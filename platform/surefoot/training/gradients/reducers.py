@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from surefoot.training.comm.group import Sums, Team
+from surefoot.training.comm.group import AllReduces, WorkerGroup
 from surefoot.training.comm.shared_memory import Neighbours, fold_slice
 from surefoot.training.gradients import tree
-from surefoot.training.gradients.buckets import Layout, Scratch, sum_dtype
+from surefoot.training.gradients.buckets import BucketSet, Layout, sum_dtype
 
 Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size of its pieces
 
@@ -19,19 +19,21 @@ Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size 
 class Reducer(ABC):
     """Serves one set of trainable parameters, whose `.grad` must be empty while it works.
 
-    Gradients that fit no bucket, sparse ones above all, are handed back as "strays", and travel
+    Gradients that fit no bucket, sparse ones above all, are handed back as "unbucketed", and travel
     with the round's notes.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], sparse: Collection[str], team: Team):
+    def __init__(
+        self, parameters: Mapping[str, Tensor], sparse: Collection[str], group: WorkerGroup
+    ):
         self.parameters = parameters
         self.layout = Layout({name: p for name, p in parameters.items() if name not in sparse})
         self.used: set[str] = set()
-        self._team = team
+        self._group = group
         self._watch: Callable[[str, Tensor], None] | None = None
-        self._pool: list[Scratch] = []  # the first takes the sum
-        self._lent: list[Scratch] = []
-        self._made_for = (0, False)  # the team's size, and whether it shares memory
+        self._pool: list[BucketSet] = []  # the first takes the sum
+        self._lent: list[BucketSet] = []
+        self._made_for = (0, False)  # the group's size, and whether it shares memory
         self._committed = True
         self.resumable = False  # it holds this worker's own sum, and no transfer has touched that
 
@@ -45,20 +47,20 @@ class Reducer(ABC):
         self._prepare()
 
     def _prepare(self) -> None:
-        team = self._team
-        wanted = team.size, team.together and self.layout.shareable
+        group = self._group
+        wanted = group.size, group.shares_memory and self.layout.shareable
         # A transfer that was abandoned may yet write to the buckets it was given.
         if not self._committed or self._made_for != wanted:
             self._pool, self._made_for = [], wanted
-            self._neighbours = Neighbours(partial(self.layout.carve, team.size))
+            self._neighbours = Neighbours(partial(self.layout.carve, group.size))
         # One that is lent out is kept, for two calls in a step take turns with two sets.
         free = [scratch for scratch in self._pool if not scratch.lent]
         lent = [scratch for scratch in self._pool if scratch not in free]
-        self._pool, self._lent = free or [Scratch(self.layout, *wanted)], lent[:1]
+        self._pool, self._lent = free or [BucketSet(self.layout, *wanted)], lent[:1]
         self._committed, self.resumable = False, True
 
     @property
-    def scratch(self) -> Scratch:
+    def scratch(self) -> BucketSet:
         return self._pool[0]
 
     @property
@@ -67,29 +69,29 @@ class Reducer(ABC):
 
     @abstractmethod
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
-        """Run one micro-batch's backward pass, if it has a loss, and return the strays."""
+        """Run one micro-batch's backward pass, if it has a loss, and return what no bucket took."""
 
     def reduce(self, shares: list[range]) -> None:
         """Leave the sum over all workers in `scratch`."""
-        self._team.confirm()
+        self._group.confirm()
         self.resumable = False
         self._reduce(shares)
 
     @abstractmethod
     def _reduce(self, shares: list[range]) -> None: ...
 
-    def scale(self, strays: Mapping[str, Tensor], factor: float) -> None:
+    def scale(self, unbucketed: Mapping[str, Tensor], factor: float) -> None:
         if factor != 1:
-            for tensor in (*self.scratch.flats, *strays.values()):
+            for tensor in (*self.scratch.flats, *unbucketed.values()):
                 tensor.mul_(factor)
 
-    def commit(self, used: set[str], strays: Mapping[str, Tensor]) -> None:
+    def commit(self, used: set[str], unbucketed: Mapping[str, Tensor]) -> None:
         """Add the agreed sum to `.grad`."""
         for number, bucket in enumerate(self.layout.buckets):
             for name in bucket.offsets.keys() & used:
                 _add_to_grad(self.parameters[name], self.scratch.view(name))
             self.scratch.release(number)
-        for name, gradient in strays.items():
+        for name, gradient in unbucketed.items():
             _add_to_grad(self.parameters[name], gradient)
         self._pool += self._lent
         self._committed, self._watch = True, None
@@ -99,22 +101,22 @@ class Reducer(ABC):
 
     def _sum_in_shared_memory(self, spans: Spans) -> None:
         """Each piece lies in a set of the pool. The round's notes show that all slices are done."""
-        team, counts = self._team, [max(1, len(theirs)) for theirs in spans]
-        own = self._pool[: counts[team.rank]]
+        group, counts = self._group, [max(1, len(theirs)) for theirs in spans]
+        own = self._pool[: counts[group.rank]]
         mine = [number for scratch in own for number in scratch.region.address]
-        rows = team.gather(mine + [0] * (3 * max(counts) - len(mine)))
-        with team.pulse.doing("communication"):
-            others = [rank for rank in range(team.size) if rank != team.rank]
+        rows = group.gather(mine + [0] * (3 * max(counts) - len(mine)))
+        with group.progress.doing("communication"):
+            others = [rank for rank in range(group.size) if rank != group.rank]
             addresses = [rows[r][3 * i : 3 * i + 3] for r in others for i in range(counts[r])]
             opened = iter(self._neighbours.open(list(addresses)))
             sets = [[next(opened) for _ in range(counts[rank])] for rank in others]
-            sets.insert(team.rank, [scratch.flats for scratch in own])
+            sets.insert(group.rank, [scratch.flats for scratch in own])
             pieces = [
                 (*span, flats)
                 for theirs, held in zip(spans, sets, strict=True)
                 for span, flats in zip(theirs, held, strict=False)
             ]
-            fold_slice(pieces, [held[0] for held in sets], team.rank)
+            fold_slice(pieces, [held[0] for held in sets], group.rank)
 
     def _take_gradients(self) -> dict[str, Tensor]:
         taken = {}
@@ -129,10 +131,12 @@ class Reducer(ABC):
 class OverlappedReducer(Reducer):
     """Adds each gradient to its bucket as it appears, and sends a bucket as soon as it is whole."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], sparse: Collection[str], team: Team):
-        super().__init__(parameters, sparse, team)
+    def __init__(
+        self, parameters: Mapping[str, Tensor], sparse: Collection[str], group: WorkerGroup
+    ):
+        super().__init__(parameters, sparse, group)
         self._active = False
-        self._sent = Sums(team)
+        self._sent = AllReduces(group)
         self._awaited: list[set[str]] = []  # per bucket, during the last backward pass only
         self._repeating: set[str] = set()  # parameters that get a gradient twice in one pass
         self._in_hook = threading.Lock()  # autograd has a thread for each device
@@ -142,7 +146,7 @@ class OverlappedReducer(Reducer):
         ]
 
     def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
-        self._sent = Sums(self._team)  # first, as an abandoned one holds a set of buckets
+        self._sent = AllReduces(self._group)  # first, as an abandoned one holds a set of buckets
         super().begin(watch)
 
     def resume(self) -> None:
@@ -153,8 +157,8 @@ class OverlappedReducer(Reducer):
 
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
-            if last and self._team.size > 1 and not self._shared:
-                self._team.confirm()
+            if last and self._group.size > 1 and not self._shared:
+                self._group.confirm()
                 self._awaited = [set(bucket.offsets) for bucket in self.layout.buckets]
             self._active = True
             try:
@@ -173,7 +177,7 @@ class OverlappedReducer(Reducer):
             return
         bucket = self.layout.bucket_of[name]
         if bucket < len(self._sent):
-            self._repeating.add(name)  # a stray this time; from now on its bucket waits
+            self._repeating.add(name)  # unbucketed this time; from now on its bucket waits
             return
         if self._watch is not None:
             self._watch(name, gradient)
@@ -198,11 +202,11 @@ class OverlappedReducer(Reducer):
             self.scratch.slot(name).zero_()
 
     def _reduce(self, shares: list[range]) -> None:
-        if self._team.size == 1:
+        if self._group.size == 1:
             return
         if self._shared:
             self._clear_unused(self.layout.parameters)
-            self._sum_in_shared_memory([[(rank, 1)] for rank in range(self._team.size)])
+            self._sum_in_shared_memory([[(rank, 1)] for rank in range(self._group.size)])
             return
         while len(self._sent) < len(self.layout.buckets):
             self._send_next()
@@ -224,41 +228,43 @@ class ExactReducer(Reducer):
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
             loss.backward()
-        strays = self._take_gradients()
-        dense = [n for n, g in strays.items() if n in self.layout.bucket_of and not g.is_sparse]
+        unbucketed = self._take_gradients()
+        dense = [n for n, g in unbucketed.items() if n in self.layout.bucket_of and not g.is_sparse]
         self.used.update(dense)
         if self._watch is not None:
             for name in dense:
-                self._watch(name, strays[name])
-        self._partials.push(number, {name: strays.pop(name) for name in dense})
-        return strays
+                self._watch(name, unbucketed[name])
+        self._partials.push(number, {name: unbucketed.pop(name) for name in dense})
+        return unbucketed
 
     def _reduce(self, shares: list[range]) -> None:
-        team, pieces = self._team, self._partials.pieces
+        group, pieces = self._group, self._partials.pieces
         self._partials = tree.Partials(tree.add_named)
         buckets = range(len(self.layout.buckets))
         spans = [tree.spans(share) for share in shares]
-        if team.size == 1:
+        if group.size == 1:
             _fill(self.scratch, buckets, tree.total(pieces, tree.add_named))
             return
         if self._shared:
             while len(self._pool) < len(pieces):
-                self._pool.append(Scratch(self.layout, *self._made_for))
+                self._pool.append(BucketSet(self.layout, *self._made_for))
             for scratch, (_, _, gradients) in zip(self._pool, pieces, strict=False):
                 _fill(scratch, buckets, gradients)
             self._sum_in_shared_memory(spans)
             return
-        if team.size == 2 and all(len(own) <= 1 for own in spans):
+        if group.size == 2 and all(len(own) <= 1 for own in spans):
             # One addition is left, and that has the same result in either order.
             _fill(self.scratch, buckets, pieces.pop()[2] if pieces else {})
-            team.wait([team.group.all_reduce(self.scratch.real(number)) for number in buckets])
+            group.wait(
+                [group.transport.all_reduce(self.scratch.real(number)) for number in buckets]
+            )
             return
         for number in buckets:
             self._reduce_in_slices(number, [value for _, _, value in pieces], spans)
 
     def _reduce_in_slices(self, number: int, own: list[dict[str, Tensor]], spans: Spans) -> None:
-        team, flat = self._team, self.scratch.real(number)
-        width = len(flat) // team.size
+        group, flat = self._group, self.scratch.real(number)
+        width = len(flat) // group.size
         slices: list[tree.Piece[Tensor]] = []
         for turn in range(max(map(len, spans))):
             senders = [rank for rank, theirs in enumerate(spans) if turn < len(theirs)]
@@ -266,18 +272,18 @@ class ExactReducer(Reducer):
             if sending:
                 _fill(self.scratch, range(number, number + 1), own[turn])
             received = flat.new_empty(len(senders), width)
-            transfer = team.group.all_to_all(
+            transfer = group.transport.all_to_all(
                 received.flatten(),
                 flat if sending else flat[:0],
-                [width * (rank in senders) for rank in range(team.size)],
-                [width * sending] * team.size,
+                [width * (rank in senders) for rank in range(group.size)],
+                [width * sending] * group.size,
             )
-            team.wait([transfer])
+            group.wait([transfer])
             slices += [
                 (*spans[rank][turn], row) for rank, row in zip(senders, received, strict=True)
             ]
         slices.sort(key=lambda piece: piece[0])
-        team.wait([team.group.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
+        group.wait([group.transport.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
 
 
 def _add_to_grad(parameter: Tensor, gradient: Tensor) -> None:
@@ -285,7 +291,7 @@ def _add_to_grad(parameter: Tensor, gradient: Tensor) -> None:
     parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
 
 
-def _fill(scratch: Scratch, buckets: range, gradients: dict[str, Tensor]) -> None:
+def _fill(scratch: BucketSet, buckets: range, gradients: dict[str, Tensor]) -> None:
     for number in buckets:
         for name in scratch.layout.buckets[number].offsets:
             if name in gradients:

@@ -16,14 +16,16 @@ Scalar = float | Tensor  # one that is on a GPU stays there, to be read together
 
 
 @dataclass(frozen=True)
-class Outcome:
+class MicroBatchResult:
     weight: Scalar
     scalars: dict[str, Scalar]
     carry: Any
     source: str  # the function that returned it
 
     @classmethod
-    def of(cls, result: Mapping[str, Any], samples: int, carry: bool, source: str) -> "Outcome":
+    def of(
+        cls, result: Mapping[str, Any], samples: int, carry: bool, source: str
+    ) -> "MicroBatchResult":
         scalars = {n: scalar(n, v) for n, v in result.items() if n not in ("weight", "carry")}
         weight = scalar("weight", result.get("weight", samples))
         if not isinstance(weight, Tensor):
@@ -40,7 +42,7 @@ class Outcome:
         """A weight that is still on the GPU is taken to be above 0."""
         return isinstance(self.weight, Tensor) or self.weight > 0
 
-    def with_weight_checked(self) -> "Outcome":
+    def with_weight_checked(self) -> "MicroBatchResult":
         """Waits for the GPU. A weight above 0 stays there, so that it is used as if unchecked."""
         counts = _check_weight(float(self.weight), self.source)
         return self if counts else replace(self, weight=0.0)
@@ -52,7 +54,7 @@ def _check_weight(weight: float, source: str) -> float:
     return weight
 
 
-def read_rows(outcomes: Collection[Outcome]) -> list[Row]:
+def read_rows(outcomes: Collection[MicroBatchResult]) -> list[Row]:
     numbers = iter(devices.read(x for o in outcomes for x in (o.weight, *o.scalars.values())))
     return [
         (_check_weight(next(numbers), o.source), {name: next(numbers) for name in o.scalars})

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from surefoot.training import devices
-from surefoot.training.comm.group import Note
+from surefoot.training.comm.group import RoundMessage
 from surefoot.training.errors import TrainingError
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 from surefoot.training.state.tracked import Tracked
 from surefoot.training.state.training_state import Position
 
@@ -36,7 +36,7 @@ def fingerprints(weights: Iterable[tuple[str, Tensor]]) -> list[int]:
     return [int(total) for total in devices.read(sums)]
 
 
-def compare_replicas(names: Iterable[str], notes: list[Note], step: int) -> None:
+def compare_replicas(names: Iterable[str], notes: list[RoundMessage], step: int) -> None:
     columns = zip(*(note.facts["replica"] for note in notes), strict=False)
     for name, column in zip(names, columns, strict=False):
         if len(set(column)) > 1:
@@ -69,12 +69,12 @@ def diverged(position: Position) -> TrainingError:
 
 
 @contextmanager
-def only_tracked_optimizers(tracked: Tracked, pulse: Pulse) -> Iterator[None]:
+def only_tracked_optimizers(tracked: Tracked, progress: Progress) -> Iterator[None]:
     known = set(tracked.optimizers.values())
 
     def check(optimizer: Optimizer, *_: Any) -> None:
         # One inside `loss_fn` lives and dies with its micro-batch.
-        if optimizer not in known and pulse.activity == "script":
+        if optimizer not in known and progress.activity == "script":
             raise TrainingError(
                 f"This {type(optimizer).__name__} optimiser is not tracked, so a worker that joins "
                 "or resumes would lack its state. Call run.track(opt=...) before the loop."

@@ -4,11 +4,11 @@ from typing import Any
 
 from surefoot.checkpoints.codec import pack, unpack
 from surefoot.training.errors import TrainingError
-from surefoot.training.state.training_state import State
+from surefoot.training.state.training_state import TrainingState
 
 
 class Journal:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TrainingState) -> None:
         self._state = state
         # `run.state` at the last loop's end. An entry holds only the keys that changed since.
         self._values: dict[Any, bytes] = {}

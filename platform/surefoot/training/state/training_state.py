@@ -52,7 +52,7 @@ class Position:
 
 
 @dataclass
-class State:
+class TrainingState:
     device: torch.device
     tracked: Tracked = field(default_factory=lambda: Tracked({}))
     values: dict[Any, Any] = field(default_factory=dict)  # `run.state`

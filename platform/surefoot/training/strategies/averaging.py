@@ -14,7 +14,7 @@ from surefoot.jobs.methods import Sync
 
 
 @dataclass(frozen=True)
-class Meeting:
+class SyncPoint:
     """A method changes `replica` and `centre` in place, and may use up `drift`."""
 
     name: str
@@ -25,11 +25,11 @@ class Meeting:
     momenta: dict[str, Tensor]  # by name; saved with the job's state
 
 
-def local_sgd(sync: Sync, at: Meeting) -> None:
+def local_sgd(sync: Sync, at: SyncPoint) -> None:
     at.replica.copy_(at.centre.add_(at.drift))
 
 
-def diloco(sync: Sync, at: Meeting) -> None:
+def diloco(sync: Sync, at: SyncPoint) -> None:
     """Outer SGD with Nesterov momentum, whose gradient is minus the drift."""
     momentum = at.momenta.setdefault(at.name, torch.zeros_like(at.drift))
     momentum.mul_(sync.outer_momentum).add_(at.drift)
@@ -37,13 +37,13 @@ def diloco(sync: Sync, at: Meeting) -> None:
     at.replica.copy_(at.centre.add_(step, alpha=sync.outer_lr))
 
 
-def easgd(sync: Sync, at: Meeting) -> None:
+def easgd(sync: Sync, at: SyncPoint) -> None:
     """A replica moves by beta / workers, since a fixed rate would diverge as the pool grows."""
     at.replica.sub_(at.replica - at.centre, alpha=sync.beta / at.workers)
     at.centre.add_(at.drift, alpha=sync.beta)
 
 
-METHODS: dict[str, Callable[[Sync, Meeting], None]] = {
+METHODS: dict[str, Callable[[Sync, SyncPoint], None]] = {
     "local_sgd": local_sgd,
     "diloco": diloco,
     "easgd": easgd,

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from surefoot.jobs.methods import Sync
 from surefoot.training import devices
-from surefoot.training.comm.group import Call, Note, Sums, Team, Withdrawn
+from surefoot.training.comm.group import AllReduces, Call, RoundMessage, Withdrawn, WorkerGroup
 from surefoot.training.gradients.backward import Backward, LocalBackward
-from surefoot.training.gradients.buckets import Layout, Scratch
+from surefoot.training.gradients.buckets import BucketSet, Layout
 from surefoot.training.state.guards import fingerprints
-from surefoot.training.state.training_state import State
-from surefoot.training.strategies.averaging import METHODS, Meeting, local_sgd
+from surefoot.training.state.training_state import TrainingState
+from surefoot.training.strategies.averaging import METHODS, SyncPoint, local_sgd
 
-Agree = Callable[[Call, Callable[[], Note]], list[Note]]
+Agree = Callable[[Call, Callable[[], RoundMessage]], list[RoundMessage]]
 
 
 class Replicas:
@@ -23,8 +23,8 @@ class Replicas:
 
     backward = Backward
 
-    def __init__(self, state: State, team: Team) -> None:
-        self.gradient_team = team  # those whose gradients are summed
+    def __init__(self, state: TrainingState, group: WorkerGroup) -> None:
+        self.gradient_group = group  # those whose gradients are summed
         self._state = state
 
     def open(self) -> None:
@@ -49,9 +49,9 @@ class PeriodicReplicas(Replicas):
 
     backward = LocalBackward
 
-    def __init__(self, state: State, team: Team, sync: Sync, agree: Agree) -> None:
-        super().__init__(state, Team(team.pulse))
-        self._team = team
+    def __init__(self, state: TrainingState, group: WorkerGroup, sync: Sync, agree: Agree) -> None:
+        super().__init__(state, WorkerGroup(group.progress))
+        self._group = group
         self._sync = sync
         self._agree = agree
         self._centre: dict[str, Tensor] = {}  # empty between loops
@@ -107,7 +107,7 @@ class PeriodicReplicas(Replicas):
         now, names = self._fingerprints(), list(self._centre)
         moved = {name for name in names if now[name] != self._met_as[name]}
         moving = [i for i, name in enumerate(names) if name in moved or name in self._moving]
-        notes = self._agree(call, lambda: Note({"moved": bool(moved), "moving": moving}))
+        notes = self._agree(call, lambda: RoundMessage({"moved": bool(moved), "moving": moving}))
         if any(note.facts["moved"] for note in notes):
             self._moving = {names[i] for note in notes for i in note.facts["moving"]}
             self._average({n: t for n, t in self._own().items() if n in self._moving})
@@ -117,20 +117,20 @@ class PeriodicReplicas(Replicas):
         real = {n: t for n, t in replica.items() if t.is_floating_point() or t.is_complex()}
         counters = {name: tensor for name, tensor in replica.items() if name not in real}
         layout = Layout(real)
-        drifts: Scratch
+        drifts: BucketSet
 
-        def work() -> Note:
+        def work() -> RoundMessage:
             nonlocal drifts
-            drifts = Scratch(layout)  # new for each try, as an abandoned sum may still write
+            drifts = BucketSet(layout)  # new for each try, as an abandoned sum may still write
             for name, tensor in real.items():
                 drifts.slot(name).copy_(tensor).sub_(self._centre[name])
-            if self._team.size > 1:
-                self._team.confirm()
-                sums = Sums(self._team)
+            if self._group.size > 1:
+                self._group.confirm()
+                sums = AllReduces(self._group)
                 for number in range(len(layout.buckets)):
                     sums.start(drifts.real(number))
                 sums.finish()
-            return Note(payload=counters if counters and not self._team.rank else None)
+            return RoundMessage(payload=counters if counters and not self._group.rank else None)
 
         notes = self._agree(Call(f"the averaging of {layout.description}"), work)
         optimized, momenta = self._state.tracked.optimized, self._state.position.momenta
@@ -140,7 +140,7 @@ class PeriodicReplicas(Replicas):
             drift = drifts.slot(name).div_(len(notes))
             method(
                 self._sync,
-                Meeting(name, real[name], self._centre[name], drift, len(notes), momenta),
+                SyncPoint(name, real[name], self._centre[name], drift, len(notes), momenta),
             )
         for name, value in (notes[0].payload or {}).items():
             counters[name].copy_(self._centre[name].copy_(value))

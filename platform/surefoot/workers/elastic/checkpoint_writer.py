@@ -12,7 +12,7 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.storage import STORAGE_SILENCE, Storage
 from surefoot.training.state.training_state import objects_in
-from surefoot.workers.supervisor_channel import Link
+from surefoot.workers.supervisor_channel import SupervisorChannel
 
 # Training never waits for storage. Past this much backlog, older snapshots give way to the newest.
 _BACKLOG_BYTES = 256 << 20
@@ -29,10 +29,10 @@ class Draft:
     asked: int | None = None
 
 
-class Saver:
-    def __init__(self, job: Storage, link: Link) -> None:
+class CheckpointWriter:
+    def __init__(self, job: Storage, channel: SupervisorChannel) -> None:
         self._job = job
-        self._link = link
+        self._channel = channel
         self._waiting: deque[Draft] = deque()
         self._writing = False
         self._spares = Spares()
@@ -69,7 +69,7 @@ class Saver:
                 self._changed.wait_for(lambda: self._waiting)
                 self._writing = True
                 draft = self._waiting.popleft()
-            self._link.send(self._write(draft))
+            self._channel.send(self._write(draft))
             with self._changed:
                 self._spares = Spares(draft.snapshot.tensors)
             del draft
@@ -99,7 +99,7 @@ class Saver:
     def _write_file(self, path: str, data: list[memoryview]) -> catalog.StoredFile:
         """A write to a lost mount may neither end nor fail."""
         late = m.NotSaved(f"the storage has not answered for {STORAGE_SILENCE} s")
-        alarm = threading.Timer(STORAGE_SILENCE, self._link.send, [late])
+        alarm = threading.Timer(STORAGE_SILENCE, self._channel.send, [late])
         alarm.daemon = True
         alarm.start()
         try:

@@ -1,4 +1,4 @@
-"""A team whose members come and go, and in which each round still happens exactly once.
+"""A group whose members come and go, and in which each round still happens exactly once.
 
 A round's large data moves first. Then all workers gather each other's notes, and none returns
 before that. So if anyone has returned, everyone holds the data, and a worker whose gather failed
@@ -17,13 +17,13 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
 from surefoot.training.comm.balance import Balance
-from surefoot.training.comm.group import Call, Note, Team, Withdrawn
+from surefoot.training.comm.group import Call, RoundMessage, Withdrawn, WorkerGroup
 from surefoot.training.comm.transport import Pending
 from surefoot.training.data.seeding import derive
 from surefoot.training.devices import CPU
 from surefoot.training.errors import Interrupted, TrainingError
 from surefoot.training.evaluation import stream_differs
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 from surefoot.workers.elastic import round_codec as note_codec
 from surefoot.workers.elastic.flatten import flatten
 from surefoot.workers.elastic.network import Network, broadcast_bytes, gather_bytes, share_memory
@@ -41,17 +41,22 @@ class _Roll:
     missed: list[bytes] | None  # the notes of this worker's round, if a peer has finished it
 
 
-class ElasticTeam(Team):
+class ElasticGroup(WorkerGroup):
     def __init__(
-        self, pulse: Pulse, network: Network, spec: JobSpec, device: torch.device, founder: bool
+        self,
+        progress: Progress,
+        network: Network,
+        spec: JobSpec,
+        device: torch.device,
+        founder: bool,
     ) -> None:
-        super().__init__(pulse)
+        super().__init__(progress)
         self.compress = spec.compress is not None
         self.generation = 0
         self.rounds = 0 if founder else _STATELESS
         self.park_agreed = False
         self._network = network
-        self._link = network.link
+        self._channel = network.channel
         self._device = device
         self._members: tuple[str, ...] = ()
         self._working = False
@@ -62,24 +67,29 @@ class ElasticTeam(Team):
         self._gpu_parts: torch.Tensor | None = None  # of the notes in hand, a row for each
         self._opening: tuple[Call, tuple[torch.Tensor, Pending] | None] | None = None
         self._switching = threading.Lock()
-        self._link.handlers[m.Plan] = self._abort_if_outdated
+        self._channel.handlers[m.Regroup] = self._abort_if_outdated
 
     @property
     def outdated(self) -> bool:
-        return self._link.generation(m.Plan) > self.generation
+        return self._channel.generation(m.Regroup) > self.generation
 
     def check(self) -> None:
         if self.outdated:
             raise Interrupted("a new generation has begun")
 
-    def agree(self, call: Call, work: Callable[[], Note] = Note) -> list[Note]:
-        notes = self.agree_unless(lambda: False, call, work)
+    def run_round(
+        self, call: Call, work: Callable[[], RoundMessage] = RoundMessage
+    ) -> list[RoundMessage]:
+        notes = self.run_round_unless(lambda: False, call, work)
         assert notes is not None
         return notes
 
-    def agree_unless(
-        self, give_up: Callable[[], bool], call: Call, work: Callable[[], Note] = Note
-    ) -> list[Note] | None:
+    def run_round_unless(
+        self,
+        give_up: Callable[[], bool],
+        call: Call,
+        work: Callable[[], RoundMessage] = RoundMessage,
+    ) -> list[RoundMessage] | None:
         """`give_up` is asked before each try, when nobody can have finished the round."""
         if self._torn and call.tentative:
             raise Withdrawn
@@ -96,11 +106,13 @@ class ElasticTeam(Team):
                     return None
                 self._open(call)
                 note = work()
-                note.facts["park"] = self._link.generation(m.Park) == self.generation
+                note.facts["park"] = self._channel.generation(m.Park) == self.generation
                 if self.size == 1:
                     return self._count([note], [])
                 self.confirm()
-                note.facts["before"] = round(self.pulse.spent("script") - self._script_seconds, 6)
+                note.facts["before"] = round(
+                    self.progress.spent("script") - self._script_seconds, 6
+                )
                 notes = self._finish(self._exchange(note), note)
                 if "computed" in note.facts:
                     self.balance.observe([(n.facts["before"], *n.facts["computed"]) for n in notes])
@@ -134,13 +146,13 @@ class ElasticTeam(Team):
                 self._break(cause)
 
     def _park(self, step: int, save: Callable[[m.Save], None]) -> None:
-        link = self._link
-        with self.pulse.doing("parked"):
-            link.send(m.Parked(self.generation, step))
-            link.wait(lambda: self.outdated or link.generation(m.Save) == self.generation)
+        channel = self._channel
+        with self.progress.doing("parked"):
+            channel.send(m.Parked(self.generation, step))
+            channel.wait(lambda: self.outdated or channel.generation(m.Save) == self.generation)
             if not self.outdated:
-                save(link.latest(m.Save))
-                link.wait(lambda: self.outdated)
+                save(channel.latest(m.Save))
+                channel.wait(lambda: self.outdated)
 
     def _open(self, call: Call) -> None:
         """Start to compare calls, while the work goes on: unlike transfers must never meet.
@@ -149,20 +161,20 @@ class ElasticTeam(Team):
         loses a neighbour then learns so before anybody has touched its sum, and can keep that.
         """
         if self.size > 1:
-            later = self.together and self._device == CPU
+            later = self.shares_memory and self._device == CPU
             self._opening = call, None if later else self._announce(call)
 
     def _announce(self, call: Call) -> tuple[torch.Tensor, Pending]:
         mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1], device=CPU)
         everyone = mine.new_empty(self.size)
-        return everyone, self.group.all_gather(everyone, mine)
+        return everyone, self.transport.all_gather(everyone, mine)
 
     def confirm(self) -> None:
         while self._opening is not None:
             (call, announced), self._opening = self._opening, None
             everyone, pending = announced or self._announce(call)
-            with self.pulse.doing("waiting"):
-                self.group.wait(pending)
+            with self.progress.doing("waiting"):
+                self.transport.wait(pending)
             if len(set(everyone.tolist())) == 1:
                 return
             said = self._gather(json.dumps(vars(call)).encode())
@@ -174,21 +186,21 @@ class ElasticTeam(Team):
             self._open(call)
 
     def _gather(self, data: bytes) -> list[bytes]:
-        with self.pulse.doing("waiting"):
-            return gather_bytes(self.group, self.size, data)
+        with self.progress.doing("waiting"):
+            return gather_bytes(self.transport, self.size, data)
 
-    def _exchange(self, note: Note) -> list[bytes]:
+    def _exchange(self, note: RoundMessage) -> list[bytes]:
         """Everyone's note. Whoever returns knows that all hold the notes' tensors on the GPU."""
         data, on_gpu = note_codec.encode(note)
         encoded, self._gpu_parts = self._gather(data), None
         if width := max(map(note_codec.bytes_on_gpu, encoded)):
             mine = flatten(on_gpu, self._device, width)
             self._gpu_parts = mine.new_empty(self.size, width)
-            self.wait([self.group.all_gather(self._gpu_parts.flatten(), mine)])
+            self.wait([self.transport.all_gather(self._gpu_parts.flatten(), mine)])
             self._gather(b"")
         return encoded
 
-    def _finish(self, encoded: list[bytes], own: Note | None = None) -> list[Note]:
+    def _finish(self, encoded: list[bytes], own: RoundMessage | None = None) -> list[RoundMessage]:
         parts, self._gpu_parts = self._gpu_parts, None
         notes = [
             note_codec.decode(
@@ -201,57 +213,61 @@ class ElasticTeam(Team):
         ]
         return self._count(notes, encoded)
 
-    def _count(self, notes: list[Note], encoded: list[bytes]) -> list[Note]:
+    def _count(self, notes: list[RoundMessage], encoded: list[bytes]) -> list[RoundMessage]:
         self.rounds += 1
-        self.pulse.rounds = self.rounds
-        self._last, self._script_seconds = encoded, self.pulse.spent("script")
+        self.progress.rounds = self.rounds
+        self._last, self._script_seconds = encoded, self.progress.spent("script")
         self.park_agreed |= any(note.facts["park"] for note in notes)
         return notes
 
     def _break(self, cause: Interrupted) -> None:
         self._working, self._opening = False, None
         if not self.outdated:
-            self._link.send(m.Broken(self.generation, str(cause)))
+            self._channel.send(m.Broken(self.generation, str(cause)))
         if len(self._members) > 1:
-            with self.pulse.doing("communication"):
-                self.group.abort()
+            with self.progress.doing("communication"):
+                self.transport.abort()
 
-    def _abort_if_outdated(self, _: m.Plan) -> None:
+    def _abort_if_outdated(self, _: m.Regroup) -> None:
         with self._switching:
             if self.outdated and len(self._members) > 1:
                 # On a thread, so that the link stays alive even if this blocks.
-                threading.Thread(target=self.group.abort, daemon=True).start()
+                threading.Thread(target=self.transport.abort, daemon=True).start()
 
     def _regroup(self, parked: bool) -> _Roll:
         """For a start, a resize and a failure alike: connect, see who is ahead, catch up."""
-        link, network = self._link, self._network
-        with self.pulse.doing("waiting"):
-            link.wait(lambda: self.outdated)
-            old = self.group if len(self._members) > 1 else None
-            self._abort_if_outdated(link.latest(m.Plan))  # the link's own call may come too late
+        channel, network = self._channel, self._network
+        with self.progress.doing("waiting"):
+            channel.wait(lambda: self.outdated)
+            old = self.transport if len(self._members) > 1 else None
+            self._abort_if_outdated(
+                channel.latest(m.Regroup)
+            )  # the link's own call may come too late
             with self._switching:
-                plan: m.Plan = link.latest(m.Plan)
+                plan: m.Regroup = channel.latest(m.Regroup)
                 name = f"generation{plan.generation}"
-                self.generation = self.pulse.generation = plan.generation
-                self.rank, self.size = plan.members.index(link.worker), len(plan.members)
+                self.generation = self.progress.generation = plan.generation
+                self.rank, self.size = plan.members.index(channel.worker), len(plan.members)
                 if self.size > 1:
-                    self.group = network.new_group(name, self.rank, self.size)
+                    self.transport = network.new_transport(name, self.rank, self.size)
                 self._members, self._working, self._opening = plan.members, True, None
-                self.balance, self.together = Balance(self.size, self._balancing), False
+                self.balance, self.shares_memory = Balance(self.size, self._balancing), False
             if old is not None:  # the GPU may have no room for two sets of buckets
                 old.wait_for_gpu_memory(network.timeout / 2)
-            link.send(m.Arrived(self.generation))
+            channel.send(m.Arrived(self.generation))
             rows = [(self.rounds, parked)]
             if self.size > 1:
-                link.wait(lambda: self.outdated or link.generation(m.Connect) == self.generation)
+                channel.wait(
+                    lambda: self.outdated or channel.generation(m.Connect) == self.generation
+                )
                 self.check()
-                network.connect(self.group, name, plan.members, nccl=True)
-                self.together = share_memory(self.group, self.rank, self.size)
+                network.connect(self.transport, name, plan.members, nccl=True)
+                self.shares_memory = share_memory(self.transport, self.rank, self.size)
                 rows = [json.loads(row) for row in self._gather(json.dumps(rows[0]).encode())]
             rounds = [count for count, _ in rows]
             if max(rounds) == _STATELESS:
-                link.send(m.Stateless(self.generation))
-                link.wait(lambda: self.outdated)
+                channel.send(m.Stateless(self.generation))
+                channel.wait(lambda: self.outdated)
                 self.check()
             return _Roll(rounds, all(there for _, there in rows), self._catch_up(rounds))
 
@@ -262,7 +278,7 @@ class ElasticTeam(Team):
         assert all(count >= ahead - 1 for count in rounds), rounds
         source = rounds.index(ahead)
         mine = pack(self._last, "notes") if self.rank == source else None
-        notes = broadcast_bytes(self.group, source, mine)
+        notes = broadcast_bytes(self.transport, source, mine)
         return unpack(notes) if self.rounds < ahead else None
 
     def _transfer(
@@ -274,9 +290,9 @@ class ElasticTeam(Team):
             return received
         place = chain.index(self.rank)
         source, _, target = [None, *chain, None][place : place + 3]
-        transfer = StateTransfer(self.group, source, target, self._device, self.pulse.tick)
+        transfer = StateTransfer(self.transport, source, target, self._device, self.progress.tick)
         own = None if source is not None else received or capture()
-        with self.pulse.doing("communication"):
+        with self.progress.doing("communication"):
             if own is None:
                 received = transfer.receive()
             else:

@@ -1,4 +1,4 @@
-"""The leader's chores: metrics, output files and checkpoints. Any member can take them over."""
+"""The leader's leader: metrics, output files and checkpoints. Any member can take them over."""
 
 import time
 from collections import deque
@@ -9,27 +9,29 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch, MetricPoint
 from surefoot.storage import Storage
-from surefoot.training.comm.group import Note
+from surefoot.training.comm.group import RoundMessage
 from surefoot.training.session import Setup
 from surefoot.training.state import guards
-from surefoot.training.state.training_state import State
-from surefoot.workers.elastic.checkpoint_writer import Draft, Saver
+from surefoot.training.state.training_state import TrainingState
+from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter, Draft
 from surefoot.workers.elastic.output_files import Outputs
-from surefoot.workers.supervisor_channel import Link
+from surefoot.workers.supervisor_channel import SupervisorChannel
 
 # Between checkpoints, publishing files may take this part of the time, after a first allowance.
 _PUBLISH_SHARE, _PUBLISH_BURST = 0.05, 2.0
 _RETRY_EVERY = 2.0
 
 
-class Chores:
-    def __init__(self, launch: Launch, setup: Setup, link: Link, state: State) -> None:
+class Leader:
+    def __init__(
+        self, launch: Launch, setup: Setup, channel: SupervisorChannel, state: TrainingState
+    ) -> None:
         job = Storage(launch.storage_url).job(launch.job_id)
         self.leading = False
         self.outputs = Outputs(setup.output_dir, job, self.stamp)
-        self.saver = Saver(job, link)
+        self.saver = CheckpointWriter(job, channel)
         self._launch = launch
-        self._link = link
+        self._channel = channel
         self._state = state
         self._serial = count()
         # Kept until the leader has delivered its own, as it may die first.
@@ -43,13 +45,13 @@ class Chores:
 
     def stamp(self) -> str:
         """A name that sorts after all earlier ones of this job, whichever worker made them."""
-        generation = max(self._link.generation(m.Plan), self._link.generation(m.Begin))
+        generation = max(self._channel.generation(m.Regroup), self._channel.generation(m.Begin))
         return f"{self._launch.attempt:05}-{generation:07}-{next(self._serial):09}"
 
     def take_over(self) -> None:
         if not self.leading:
             self.leading = True
-            self._link.record(*self._recent)
+            self._channel.record(*self._recent)
             self._recent.clear()
             self.fetch()
 
@@ -57,22 +59,22 @@ class Chores:
         now = time.time()
         points = [MetricPoint(now, name, step, value) for name, value in values.items()]
         if self.leading:
-            self._link.record(*points)
+            self._channel.record(*points)
         else:
             self._recent.extend(points)
 
-    def tell(self, note: Note) -> Note:
+    def tell(self, note: RoundMessage) -> RoundMessage:
         """Add to a round's note what the other members must know to stand in for the leader."""
         published, every = self.outputs.published, self._launch.spec.checkpoint.every
         if self.leading:
-            note.facts["delivered"] = self._link.delivered_step
+            note.facts["delivered"] = self._channel.delivered_step
         if self.leading and every and time.monotonic() - self._saved_at >= every:
             note.facts["save"] = not self.saver.busy
         if self.leading and published.stamp > self._announced:
             note.facts["outputs"] = published.stamp, ARTIFACTS.dump_python(published.artifacts)
         return note
 
-    def hear(self, notes: list[Note]) -> None:
+    def hear(self, notes: list[RoundMessage]) -> None:
         for note in notes:
             self.time_to_save |= note.facts.get("save", False)
             while self._recent and self._recent[0].step < note.facts.get("delivered", -1):
@@ -82,21 +84,21 @@ class Chores:
                 self.outputs.learn(m.Published(self._announced, ARTIFACTS.validate_python(listing)))
 
     def fetch(self) -> None:
-        self.outputs.learn(self._link.latest(m.Published))
+        self.outputs.learn(self._channel.latest(m.Published))
         try:
             self.outputs.fetch()
         except Exception as error:  # each kind of storage has errors of its own
-            self._link.event("storage_failed", f"Could not fetch the output files: {error}")
+            self._channel.event("storage_failed", f"Could not fetch the output files: {error}")
 
     def publish(self) -> bool:
         started = time.monotonic()
         try:
             if published := self.outputs.publish():
-                self._link.send(published)
+                self._channel.send(published)
             self._storage_failing = False
         except Exception as error:
             if not self._storage_failing:
-                self._link.event("storage_failed", f"Could not store the output files: {error}")
+                self._channel.event("storage_failed", f"Could not store the output files: {error}")
             self._storage_failing = True
         now = time.monotonic()
         earliest = now - _PUBLISH_BURST / _PUBLISH_SHARE
@@ -130,9 +132,9 @@ class Chores:
         step = self._state.position.step
         self._saved_at = time.monotonic()
         if snapshot is None:
-            self._link.send(m.NotSaved("the loss or the weights are not finite", asked))
+            self._channel.send(m.NotSaved("the loss or the weights are not finite", asked))
         elif not self.publish():
-            self._link.send(m.NotSaved("the output files could not be stored", asked))
+            self._channel.send(m.NotSaved("the output files could not be stored", asked))
         else:
             artifacts = self.outputs.published.artifacts
             self.saver.save(Draft(self.stamp(), step, reason, snapshot, artifacts, asked))

@@ -15,9 +15,9 @@ from surefoot.storage import Storage
 from surefoot.training import devices
 from surefoot.training.run import hosting
 from surefoot.training.session import Setup
-from surefoot.workers.elastic.group import ElasticTeam
+from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.network import Network
-from surefoot.workers.elastic.start_state import Origin, find_origin
+from surefoot.workers.elastic.start_state import StartState, find_start_state
 from surefoot.workers.elastic.worker_session import WorkerSession
 from surefoot.workers.script import run_script
 
@@ -26,28 +26,30 @@ if TYPE_CHECKING:
 
 
 def train(worker: "Worker") -> None:
-    launch, link, host, spec = worker.launch, worker.link, worker.host, worker.launch.spec
+    launch, channel, host, spec = worker.launch, worker.channel, worker.host, worker.launch.spec
     gpu = devices.open_gpu() if worker.needs_real_gpu else None
     setup = Setup(
         job_id=launch.job_id,
         device=gpu or devices.CPU,
         output_dir=worker.folder / "output",
         cache_dir=Path(launch.cache_dir).expanduser(),
-        rehearsal=host.rehearsal,
+        verifying=host.verifying,
         **Setup.settings_in(spec),
     )
     setup.configure_torch()
-    network = Network(link, host.new_group, host.address, gpu, spec.heartbeat_timeout, spec.exact)
-    link.handlers[m.Probe] = lambda order: threading.Thread(
+    network = Network(
+        channel, host.new_transport, host.address, gpu, spec.heartbeat_timeout, spec.exact
+    )
+    channel.handlers[m.Probe] = lambda order: threading.Thread(
         target=network.probe, args=[order], daemon=True
     ).start()
 
-    link.wait(lambda: link.latest(m.Begin))
-    founder = link.latest(m.Begin).founder
-    team = ElasticTeam(worker.pulse, network, spec, setup.device, founder)
-    worker.vitals.more_usage = partial(_usage, team, setup.device)
-    session = WorkerSession(launch, setup, team, link, _origin(worker) if founder else None)
-    worker.before_exit.append(partial(session.chores.saver.finish, spec.step_timeout))
+    channel.wait(lambda: channel.latest(m.Begin))
+    founder = channel.latest(m.Begin).founder
+    group = ElasticGroup(worker.progress, network, spec, setup.device, founder)
+    worker.heartbeat.more_usage = partial(_usage, group, setup.device)
+    session = WorkerSession(launch, setup, group, channel, _origin(worker) if founder else None)
+    worker.before_exit.append(partial(session.leader.saver.finish, spec.step_timeout))
     try:
         with hosting(session):
             run_script(spec.command, worker.import_paths)
@@ -56,27 +58,27 @@ def train(worker: "Worker") -> None:
             session.finish()
     except BaseException:
         worker.joining = not session.has_trained
-        if session.chores.leading:
-            session.chores.publish()
+        if session.leader.leading:
+            session.leader.publish()
         raise
 
 
-def _origin(worker: "Worker") -> Origin:
+def _origin(worker: "Worker") -> StartState:
     launch = worker.launch
     try:
-        origin = find_origin(Storage(launch.storage_url), launch.job_id, launch.spec)
+        origin = find_start_state(Storage(launch.storage_url), launch.job_id, launch.spec)
     except ValueError:
         raise
     except Exception as error:
         raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
     rows: list[Any] = origin.metrics
-    worker.link.record(*(MetricPoint(*row) for row in rows))
+    worker.channel.record(*(MetricPoint(*row) for row in rows))
     return origin
 
 
-def _usage(team: ElasticTeam, device: torch.device) -> dict[str, float]:
+def _usage(group: ElasticGroup, device: torch.device) -> dict[str, float]:
     usage: dict[str, float] = {}
-    if team.pulse.micro_batches:
-        usage["speed"] = team.balance.speed(team.rank)
-        usage["micro_batches"] = len(team.share(team.pulse.micro_batches))
+    if group.progress.micro_batches:
+        usage["speed"] = group.balance.speed(group.rank)
+        usage["micro_batches"] = len(group.share(group.progress.micro_batches))
     return usage | devices.usage(device)

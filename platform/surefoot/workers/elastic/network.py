@@ -17,7 +17,7 @@ from surefoot.training.comm.mailbox import Mailbox
 from surefoot.training.comm.transport import Transport
 from surefoot.training.devices import CPU
 from surefoot.training.errors import Interrupted
-from surefoot.workers.supervisor_channel import Link
+from surefoot.workers.supervisor_channel import SupervisorChannel
 
 _SLOT = 1024  # bytes: a note that fits takes one transfer, a longer one two
 _MOST_SHARING = 64  # members: each costs every other a few file descriptors
@@ -25,42 +25,44 @@ _MOST_SHARING = 64  # members: each costs every other a few file descriptors
 
 @dataclass(frozen=True)
 class Network:
-    link: Link
-    new_group: Callable[[str, int, int], Transport]  # by name, rank and size; must not block
+    channel: SupervisorChannel
+    new_transport: Callable[[str, int, int], Transport]  # by name, rank and size; must not block
     host: str  # this node's address
     gpu: torch.device | None
     timeout: float  # the job's `heartbeat_timeout`
     all_to_all: bool  # whether the job's steps use that
 
-    def connect(self, group: Transport, name: str, members: tuple[str, ...], nccl: bool) -> None:
-        peers = tuple(member for member in members if member != self.link.worker)
-        exchange = partial(self.link.exchange, name, peers)
+    def connect(
+        self, transport: Transport, name: str, members: tuple[str, ...], nccl: bool
+    ) -> None:
+        peers = tuple(member for member in members if member != self.channel.worker)
+        exchange = partial(self.channel.exchange, name, peers)
         # Longer than the supervisor waits, so that it is the one to decide.
         timeout = 8 * self.timeout
-        group.connect(exchange, self.host, self.gpu if nccl else None, timeout, self.all_to_all)
+        transport.connect(exchange, self.host, self.gpu if nccl else None, timeout, self.all_to_all)
 
     def probe(self, order: m.Probe) -> None:
         """Tell the supervisor which members this worker can exchange data with."""
-        me, reached, groups, threads = self.link.worker, set(), [], []
+        me, reached, transports, threads = self.channel.worker, set(), [], []
 
-        def try_pair(peer: str, group: Transport, name: str) -> None:
+        def try_pair(peer: str, transport: Transport, name: str) -> None:
             with suppress(Interrupted):
-                self.connect(group, name, (peer,), nccl=False)
-                group.wait(group.all_reduce(torch.ones(1, device=CPU)))
+                self.connect(transport, name, (peer,), nccl=False)
+                transport.wait(transport.all_reduce(torch.ones(1, device=CPU)))
                 reached.add(peer)
 
         for peer in order.members:
             if peer != me:
                 name = f"probe{order.probe}/{min(me, peer)}/{max(me, peer)}"
-                groups.append(self.new_group(name, int(me > peer), 2))
-                threads.append(_start(partial(try_pair, peer, groups[-1], name)))
+                transports.append(self.new_transport(name, int(me > peer), 2))
+                threads.append(_start(partial(try_pair, peer, transports[-1], name)))
         deadline = time.monotonic() + self.timeout / 2
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
-        self.link.send(m.Reached(order.probe, frozenset(reached)))
-        self.link.wait(lambda: self.link.generation(m.Plan) > order.probe)
-        for group in groups:  # not before: a peer may still be reading
-            group.abort()
+        self.channel.send(m.Reached(order.probe, frozenset(reached)))
+        self.channel.wait(lambda: self.channel.generation(m.Regroup) > order.probe)
+        for transport in transports:  # not before: a peer may still be reading
+            transport.abort()
 
 
 def _start(target: Callable[[], object]) -> threading.Thread:
@@ -69,12 +71,12 @@ def _start(target: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def gather_bytes(group: Transport, size: int, data: bytes) -> list[bytes]:
+def gather_bytes(transport: Transport, size: int, data: bytes) -> list[bytes]:
     """Everyone's bytes. Whoever returns knows that all have called."""
 
     def gather(mine: bytes, width: int) -> list[bytes]:
         everyone = torch.empty(size * width, dtype=torch.uint8, device=CPU)
-        group.wait(group.all_gather(everyone, as_tensor(mine.ljust(width, b"\0"))))
+        transport.wait(transport.all_gather(everyone, as_tensor(mine.ljust(width, b"\0"))))
         return [as_bytes(row) for row in everyone.view(size, width)]
 
     framed = len(data).to_bytes(8, "little") + data
@@ -86,27 +88,27 @@ def gather_bytes(group: Transport, size: int, data: bytes) -> list[bytes]:
     return [row[8:end] for row, end in zip(rows, ends, strict=True)]
 
 
-def share_memory(group: Transport, rank: int, size: int) -> bool:
+def share_memory(transport: Transport, rank: int, size: int) -> bool:
     """Whether every member can open every other's memory. If so, the group gets a mailbox."""
     willing = shared_memory.available() and size <= _MOST_SHARING
-    answers = gather_bytes(group, size, json.dumps([group.node, willing]).encode())
+    answers = gather_bytes(transport, size, json.dumps([transport.node, willing]).encode())
     if not willing or len(set(answers)) > 1:
         return False
     mailbox = Mailbox(rank, size)
-    offers = gather_bytes(group, size, json.dumps(mailbox.offer).encode())
+    offers = gather_bytes(transport, size, json.dumps(mailbox.offer).encode())
     opened = mailbox.accept([json.loads(offer) for offer in offers])
-    if not all(gather_bytes(group, size, b"yes" * opened)):
+    if not all(gather_bytes(transport, size, b"yes" * opened)):
         return False
-    group.mailbox = mailbox
+    transport.mailbox = mailbox
     return True
 
 
-def broadcast_bytes(group: Transport, source: int, data: bytes | None) -> bytes:
+def broadcast_bytes(transport: Transport, source: int, data: bytes | None) -> bytes:
     """The source passes its bytes, and the others None."""
     length = torch.tensor([len(data or b"")], device=CPU)
-    group.wait(group.send_to_all(length, source))
+    transport.wait(transport.send_to_all(length, source))
     if not length:
         return b""
     body = as_tensor(bytes(int(length)) if data is None else data)
-    group.wait(group.send_to_all(body, source))
+    transport.wait(transport.send_to_all(body, source))
     return as_bytes(body) if data is None else data

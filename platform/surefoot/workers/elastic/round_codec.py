@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoints.codec import Decoder, Encoder, as_bytes, as_tensor
-from surefoot.training.comm.group import Note
+from surefoot.training.comm.group import RoundMessage
 from surefoot.training.devices import CPU
 from surefoot.workers.elastic.flatten import Kind, flat_size, flatten, unflatten
 
 
-def encode(note: Note) -> tuple[bytes, list[Tensor]]:
+def encode(note: RoundMessage) -> tuple[bytes, list[Tensor]]:
     """The bytes for the host, and the tensors on the GPU."""
     encoder = Encoder()
     tree = encoder.encode(note.payload, "the carried state")
@@ -29,12 +29,14 @@ def bytes_on_gpu(data: bytes) -> int:
     return int(data[: data.index(b"\n")])
 
 
-def decode(data: bytes, gpu_part: Tensor | None, device: torch.device, own: Note | None) -> Note:
+def decode(
+    data: bytes, gpu_part: Tensor | None, device: torch.device, own: RoundMessage | None
+) -> RoundMessage:
     """`gpu_part` is the sender's tensors, flattened. A worker's `own` note keeps its payload."""
     _, header, body = data.split(b"\n", 2)
     facts, tree, listed = json.loads(header)
     if own is not None or tree is None:
-        return Note(facts, own and own.payload)
+        return RoundMessage(facts, own and own.payload)
     kinds = [Kind(*kind) for kind in listed]
     if gpu_part is None:  # its tensors there are all empty, if it has any
         gpu_part = flatten([], device)
@@ -42,4 +44,6 @@ def decode(data: bytes, gpu_part: Tensor | None, device: torch.device, own: Note
         on_gpu: iter(unflatten(flat, (kind for kind in kinds if kind.on_gpu == on_gpu)))
         for on_gpu, flat in ((False, as_tensor(body)), (True, gpu_part))
     }
-    return Note(facts, Decoder([next(parts[kind.on_gpu]) for kind in kinds], device).decode(tree))
+    return RoundMessage(
+        facts, Decoder([next(parts[kind.on_gpu]) for kind in kinds], device).decode(tree)
+    )

@@ -11,7 +11,7 @@ from surefoot.training.errors import TrainingError
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartState:
     snapshot: Snapshot | None = None
     only: list[str] | None = None  # take just these objects, and start at step 0
     step: int = 0
@@ -21,7 +21,7 @@ class Origin:
     metrics: list[list[object]] = field(default_factory=list)
 
 
-def find_origin(storage: Storage, job_id: str, spec: JobSpec) -> Origin:
+def find_start_state(storage: Storage, job_id: str, spec: JobSpec) -> StartState:
     job = storage.job(job_id)
     invalid: list[str] = []
     for found in catalog.committed(job):
@@ -48,11 +48,11 @@ def find_origin(storage: Storage, job_id: str, spec: JobSpec) -> Origin:
             "afresh by itself: put the files back and resume it, or submit it again."
         )
     if spec.start_from is None:
-        return Origin(invalid=_half_written(job, ""))
+        return StartState(invalid=_half_written(job, ""))
     inputs = catalog.inputs_of(storage, job_id)
     origin = _read(job, inputs, catalog.START, catalog.read_manifest(inputs, catalog.START))
     if spec.start_from.only is not None:
-        return Origin(origin.snapshot, spec.start_from.only)
+        return StartState(origin.snapshot, spec.start_from.only)
     assert origin.snapshot is not None
     # The last loop is opened again even if it had ended, since the new code may make it longer.
     parts, call = origin.snapshot.parts, origin.snapshot.part("position")["call"]
@@ -71,9 +71,9 @@ def _check_present(job: Storage) -> None:
         raise FileNotFoundError(f"the job's files are no longer at {job.url}")
 
 
-def _read(job: Storage, holder: Storage, folder: str, manifest: catalog.Manifest) -> Origin:
+def _read(job: Storage, holder: Storage, folder: str, manifest: catalog.Manifest) -> StartState:
     for name, artifact in manifest.artifacts.items():
         if not job.exists(artifact.location):
             raise catalog.InvalidCheckpoint(f"{folder} lacks the output file {name}")
     snapshot = Snapshot.read(holder, folder, manifest)
-    return Origin(snapshot, step=manifest.step, artifacts=manifest.artifacts)
+    return StartState(snapshot, step=manifest.step, artifacts=manifest.artifacts)

@@ -27,7 +27,7 @@ _ROOM = 1.5  # times the state's size, since loading it casts an optimiser's ten
 class StateTransfer:
     """One member's part. `source` and `target` are its neighbours in the chain, by rank."""
 
-    group: Transport
+    transport: Transport
     source: int | None
     target: int | None
     device: torch.device
@@ -78,16 +78,16 @@ class StateTransfer:
                 moving = chunk.to(via)
             else:
                 moving = chunk if chunk.device == via else torch.empty_like(chunk, device=via)
-                self.group.wait(self.group.receive_from(moving, self.source))
+                self.transport.wait(self.transport.receive_from(moving, self.source))
                 if moving is not chunk:
                     chunk.copy_(moving)
             if self.target is not None:
                 self._finish_sending()
-                self._sending = self.group.send_to(moving, self.target)
+                self._sending = self.transport.send_to(moving, self.target)
             self.tick()
         return tensor
 
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None
         if sending is not None:
-            self.group.wait(sending)
+            self.transport.wait(sending)

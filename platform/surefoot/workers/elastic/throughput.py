@@ -2,34 +2,39 @@
 
 import math
 
-from surefoot.training.batch_scaling import Pace
+from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.gradients.noise import Noise
-from surefoot.training.progress import Pulse
+from surefoot.training.progress import Progress
 
 _FIRST, _EVERY = 0.5, 2.0  # seconds of training
 _READINGS = 3  # before the noise scale is shown
 
 
-class Gauge:
+class ThroughputMeter:
     """Covers one stretch of steps within one generation."""
 
-    def __init__(self, pulse: Pulse, warm: bool = False) -> None:
-        self._pulse = pulse
+    def __init__(self, progress: Progress, warm: bool = False) -> None:
+        self._progress = progress
         self._length = _EVERY if warm else _FIRST
         self._steps = self._samples = 0
         self._start = self._totals()
 
     def _totals(self) -> list[float]:
-        pulse = self._pulse
-        return [pulse.elapsed(), pulse.spent("communication"), pulse.computing, pulse.computed]
+        progress = self._progress
+        return [
+            progress.elapsed(),
+            progress.spent("communication"),
+            progress.computing,
+            progress.computed,
+        ]
 
     def count(self, samples: int) -> bool:
         """Add a step. True once the stretch is long enough."""
         self._steps += 1
         self._samples += samples
-        return self._pulse.elapsed() - self._start[0] >= self._length
+        return self._progress.elapsed() - self._start[0] >= self._length
 
-    def read(self, workers: int, pace: Pace, noise: Noise) -> dict[str, float]:
+    def read(self, workers: int, scaling: BatchScaling, noise: Noise) -> dict[str, float]:
         seconds, syncing, computing, computed = (
             now - then for now, then in zip(self._totals(), self._start, strict=True)
         )
@@ -38,8 +43,8 @@ class Gauge:
             "sys/workers": workers,
             "sys/step_seconds": seconds / self._steps,
             "sys/sync_seconds": syncing / self._steps,
-            "sys/batch_size": pace.batching.batch_size * pace.factor,
-            "sys/gain": pace.gain,
+            "sys/batch_size": scaling.batching.batch_size * scaling.factor,
+            "sys/gain": scaling.gain,
         }
         if computed:
             series["sys/micro_batch_seconds"] = computing / computed

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from surefoot.training.nested import checksum
-from surefoot.training.state.training_state import State
+from surefoot.training.state.training_state import TrainingState
 
 
-def trace(state: State) -> dict[str, int]:
+def trace(state: TrainingState) -> dict[str, int]:
     """Weights come first. `run.state` is left out, as it may hold times."""
     tracked = state.tracked
     leaves = dict[str, Any](tracked.weights())

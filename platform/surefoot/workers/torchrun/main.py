@@ -30,12 +30,12 @@ _TRY_GPU = "from surefoot.training.devices import open_gpu; open_gpu()"
 
 def serve(worker: Worker) -> NoReturn:
     rank, orders = _Rank(worker), queue.SimpleQueue[m.Message]()
-    for kind in (m.Muster, m.Spawn, m.Halt, m.Collect):
-        worker.link.handlers[kind] = orders.put
-    worker.pulse.activity = "parked"  # this thread's stack says nothing about the script
+    for kind in (m.Prepare, m.Spawn, m.Terminate, m.Collect):
+        worker.channel.handlers[kind] = orders.put
+    worker.progress.activity = "parked"  # this thread's stack says nothing about the script
     if worker.needs_real_gpu:
         _require_gpu(worker)
-    worker.link.send(m.Ready())
+    worker.channel.send(m.Ready())
     while True:
         if rank.child is None or not orders.empty():
             rank.obey(orders.get())
@@ -46,7 +46,7 @@ def serve(worker: Worker) -> NoReturn:
 class _Rank:
     def __init__(self, worker: Worker) -> None:
         self.child: Child | None = None
-        self._worker, self._link, self._spec = worker, worker.link, worker.launch.spec
+        self._worker, self._channel, self._spec = worker, worker.channel, worker.launch.spec
         self._folder = LastingFolder(worker.launch)
         self._storing = threading.Lock()
         self._ended = threading.Event()
@@ -56,30 +56,30 @@ class _Rank:
 
     def obey(self, order: m.Message) -> None:
         match order:
-            case m.Muster():
-                self._muster(order.generation)
+            case m.Prepare():
+                self._prepare(order.generation)
             case m.Spawn():
                 self._spawn(order)
-            case m.Halt() if self.child is not None:
+            case m.Terminate() if self.child is not None:
                 self.child.halt(order.grace)
             case m.Collect():
                 with self._storing:
-                    self._link.send(m.Collected(order.generation, self._publish(running=False)))
+                    self._channel.send(m.Collected(order.generation, self._publish(running=False)))
 
     def watch(self, child: Child) -> None:
         if (exit := child.poll(_POLL, self._worker.mask)) is None:
             return
-        self.child, self._worker.vitals.more_usage = None, dict
+        self.child, self._worker.heartbeat.more_usage = None, dict
         self._ended.set()
         self._worker.capture.flush()
         faulty = "CUDA" in exit.error and any(sign in exit.error for sign in FAULTY_MACHINE)
         exit = replace(exit, error=self._worker.explain(exit.error))
-        self._link.send(m.Failed(exit.error, exit.output, "node") if faulty else exit)
+        self._channel.send(m.Failed(exit.error, exit.output, "node") if faulty else exit)
 
-    def _muster(self, generation: int) -> None:
+    def _prepare(self, generation: int) -> None:
         try:
             with self._storing:
-                self._folder.prepare(generation, self._link.latest(m.Published))
+                self._folder.prepare(generation, self._channel.latest(m.Published))
         except Exception as error:  # each kind of storage has errors of its own
             raise OSError(errno.EIO, f"The job's files cannot be fetched: {error}") from error
         self._port.close()
@@ -87,7 +87,7 @@ class _Rank:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._port = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
         port = self._port.getsockname()[1]
-        self._link.send(m.Mustered(generation, address, port))
+        self._channel.send(m.Prepared(generation, address, port))
 
     def _spawn(self, order: m.Spawn) -> None:
         worker, spec = self._worker, self._spec
@@ -110,7 +110,7 @@ class _Rank:
                 quiet = worker.own_env | {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # it shares the job's log
                 subprocess.Popen(command, pass_fds=[port.fileno()], env=quiet)
         self.child = Child(order.generation, words, env)
-        worker.vitals.more_usage, worker.joining = self.child.usage, False
+        worker.heartbeat.more_usage, worker.joining = self.child.usage, False
         self._ended = threading.Event()
         # The script's steps cannot be seen from here, so `every_steps` gets the usual timer.
         every = spec.checkpoint.every or (spec.checkpoint.every_steps and CheckpointPolicy().every)
@@ -133,18 +133,18 @@ class _Rank:
             problem = self._worker.mask(f"{type(error).__name__}: {error}")
             if not self._storage_failing:
                 text = f"The script's files were not stored, and the last copy stays: {problem}."
-                self._link.event("storage_failed", text)
+                self._channel.event("storage_failed", text)
             self._storage_failing = True
             return problem
         self._misses = 0 if stored else self._misses + 1
         if self._misses == _MISSES_TO_WARN:
             text = "The script's files change too often to be copied. Have it save less often."
-            self._link.event("warning", text)
+            self._channel.event("warning", text)
         if stored and self._storage_failing:
             self._storage_failing = False
-            self._link.event("storage_recovered", "The script's files are being stored again.")
+            self._channel.event("storage_recovered", "The script's files are being stored again.")
         if folder.published is not before:
-            self._link.send(folder.published)
+            self._channel.send(folder.published)
         deadline = time.monotonic() + _LISTING_PATIENCE
         with suppress(Exception):  # the next copy prunes again
             while not folder.prune() and time.monotonic() < deadline:
