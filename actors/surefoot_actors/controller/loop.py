@@ -145,7 +145,8 @@ class Controller:
                 history, now = self._history[job_id], time.time()
                 history.avoid = {node: history.avoid.get(node, now) for node in report.avoid}
                 decide = partial(self._judge, answer)
-                self._ledger.settle(job_id, handle.attempt, decide, report.records)
+                records = transitions.records_to_store(report, now)
+                self._ledger.settle(job_id, handle.attempt, decide, records)
         after = self._ledger.jobs.get(job_id)
         if after is None or after.row.state not in ACTIVE:
             self._handles.pop(job_id).kill()

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from surefoot.jobs.states import State, Wanted
-from surefoot.protocol.reports import Report, Stop
+from surefoot.protocol.reports import Event, Record, Report, Stop
 from surefoot.store.control import OpenJob
 
 MOST_LOSSES = 5
@@ -75,7 +75,8 @@ def after_report(
     }
     columns: dict[str, Any] = {
         **{name: value for name, value in known.items() if value is not None},
-        "acked": row.acked + len(report.records),
+        "acked": row.acked + report.skipped + len(report.records),
+        "attempt": max(row.attempt, report.last_attempt),
         "workers": report.workers,
         "seconds_run": row.seconds_run + elapsed * (row.state == State.RUNNING),
         "gpu_seconds": row.gpu_seconds + elapsed * len(row.workers) * (row.spec.resources.gpu or 0),
@@ -96,6 +97,16 @@ def after_report(
         sentences(halted.meanwhile, report.reason) if halted else sentences(report.reason, remark)
     )
     return Transition(State(report.phase), reason, columns)
+
+
+def records_to_store(report: Report, now: float) -> tuple[Record, ...]:
+    if not report.skipped:
+        return report.records
+    message = (
+        f"The database was restored from a backup, and lacks {report.skipped} of this job's log "
+        "lines, metric points and events. Training was not affected."
+    )
+    return Event(now, "warning", message, step=report.step), *report.records
 
 
 def after_loss(

@@ -5,6 +5,7 @@ inputs                            in a trial, in place of code.zip and start/: t
 checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
 checkpoints/NAME/...              the files that the manifest lists
 attempts/NUMBER                   one for each supervisor; only the highest may commit
+attempts/NUMBER-TOKEN             a supervisor's claim to its number, written before that
 start/                            the checkpoint copied in for `start_from`, laid out likewise
 packages.json                     the versions that the requirements under `pip` came to
 artifacts.json                    the newest published contents of `run.output_dir`
@@ -13,6 +14,7 @@ blobs/                            those files' bytes, which checkpoints share
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -24,7 +26,10 @@ CODE = "code.zip"
 START = "start"
 INPUTS = "inputs"
 PACKAGES = "packages.json"
-METRICS = "metrics.json"  # in a checkpoint: the points that had not reached the database yet
+METRICS = "metrics.json"  # in a checkpoint: the points that the database may lack
+# Workers name checkpoints and blobs ATTEMPT-GENERATION-SERIAL.
+_WORKERS_NAME = re.compile(r"(\d{5,})-\d+-\d+")
+_ATTEMPT_FILE = re.compile(r"(\d+)")
 
 
 class InvalidCheckpoint(ValueError):
@@ -76,6 +81,17 @@ def inputs_of(storage: Storage, job_id: str) -> Storage:
 def is_present(job: Storage) -> bool:
     """A lost mount looks like an empty folder, which must not pass for a job's lack of files."""
     return job.exists(CODE) or job.exists(INPUTS)
+
+
+def last_attempt(job: Storage, *, ignoring: str) -> int:
+    """The highest attempt number in use, or 0. `ignoring` is the caller's own claim.
+
+    Checkpoints and blobs count too, since a copy of a live storage may have missed a mark.
+    """
+    marks = [name for name in job.names("attempts") if not name.startswith(ignoring)]
+    files = [*job.names("checkpoints"), *job.names("blobs")]
+    matches = [*map(_ATTEMPT_FILE.match, marks), *map(_WORKERS_NAME.match, files)]
+    return max((int(match[1]) for match in matches if match), default=0)
 
 
 def write_file(job: Storage, path: str, data: bytes | Sequence[memoryview]) -> StoredFile:
@@ -147,14 +163,19 @@ def copy_start(source: Storage, target: Storage, *, with_artifacts: bool) -> Man
     """Copy one job's newest valid checkpoint in as the start of another."""
     problems = []
     for manifest in list_checkpoints(source):
-        artifacts = manifest.artifacts if with_artifacts else {}
+        # Under their old names, the new job's workers would write over them. No attempt is 0.
+        artifacts = {
+            path: artifact.model_copy(update={"blob": f"00000-0000000-{number:09}"})
+            for number, (path, artifact) in enumerate(manifest.artifacts.items())
+            if with_artifacts
+        }
         try:
             for name, file in manifest.files.items():
                 target.write(
                     f"{START}/{name}", read_file(source, f"{manifest.folder}/{name}", file)
                 )
-            for artifact in artifacts.values():
-                source.copy_to(artifact.location, target, artifact.location)
+            for path, artifact in artifacts.items():
+                source.copy_to(manifest.artifacts[path].location, target, artifact.location)
         except (InvalidCheckpoint, FileNotFoundError) as problem:
             problems.append(str(problem))
             continue

@@ -22,7 +22,7 @@ class Launch:
     """One attempt at a job. It resumes from the job's newest valid checkpoint, if there is one."""
 
     job_id: str
-    attempt: int  # counts this job's supervisors from 1
+    attempt: int  # counts this job's supervisors from 1; one with a used number stops at once
     spec: JobSpec  # with the server's default resources filled in
     storage_url: str
     cache_dir: str  # behind `run.cache` on every node; "~" is expanded there
@@ -140,3 +140,8 @@ class Report:
     records: tuple[Record, ...] = ()  # numbered on from `Orders.acked + 1`, from 1 in each attempt
     more: bool = False  # further records wait: sync again at once
     breakpoint: int | None = None  # the step that every member waits before
+    # Records after `Orders.acked` that are gone, because a database stored them and was then
+    # restored from a backup. `records` are numbered on from these.
+    skipped: int = 0
+    # If it stopped for another attempt: the highest number in the storage. The next must be higher.
+    last_attempt: int = 0

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +26,9 @@ class Committed:
 
 @dataclass(frozen=True)
 class Superseded:
-    """A later attempt at this job has begun, so this one must change nothing more."""
+    """Another attempt has this number or a higher one, so this one must change nothing more."""
+
+    last_attempt: int  # the highest number in the storage
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,13 @@ Result = Committed | m.NotSaved | Superseded | Unshared
 class Committer:
     def __init__(self, launch: Launch) -> None:
         self.results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self.problem = ""  # why the listing of output files is not stored yet
+        self.problem = ""  # why the claim, or the listing of output files, is not stored yet
+        self.claimed = False  # the attempt's number is its alone, so workers may write under it
         self.working_since: float | None = None
         self._launch = launch
         self._job = Storage(launch.storage_url).job(launch.job_id)
-        self._claimed = self._shut_out = False
+        self._token = secrets.token_hex(8)
+        self._sole_claimant = self._shut_out = False
         self._wanted: m.Published | None = None
         self._published: m.Published | None = None
         self._fenced_at = 0.0
@@ -63,7 +68,7 @@ class Committer:
         return published and not self._tasks.unfinished_tasks and self.results.empty()
 
     def commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
-        """`metrics` are those not yet in the database, which a resume would otherwise lack."""
+        """`metrics` are the points that the database may lack; a resume records them again."""
         self._queued += 1
         self._tasks.put(partial(self._commit, self._queued, saved, metrics))
 
@@ -104,18 +109,33 @@ class Committer:
         if self._shut_out:
             return False
         job, mine = self._job, f"{self._launch.attempt:05}"
-        if not self._claimed:
-            if not catalog.is_present(job):
-                return self._shut(Unshared(job.url))
-            job.write(f"attempts/{mine}", str(time.time()).encode())
-            self._claimed = True
+        if not self.claimed and (refusal := self._claim(mine)):
+            return self._shut(refusal)
         attempts = job.names("attempts")
-        if any(name.isdigit() and name > mine for name in attempts):
-            return self._shut(Superseded())
+        if later := [int(name) for name in attempts if name.isdigit() and name > mine]:
+            return self._shut(Superseded(max(later)))
         if mine not in attempts:  # writing would only fill the folder under a lost mount
             raise FileNotFoundError(f"the job's files are no longer at {job.url}")
         self._fenced_at = time.monotonic()
         return True
+
+    def _claim(self, mine: str) -> Superseded | Unshared | None:
+        """The database gives out the numbers, and one restored from a backup repeats them.
+
+        The storage has no compare-and-swap, so each claimant writes a file of its own and then
+        looks for others. Of two that do so at once, at least one sees the other.
+        """
+        job, claim = self._job, f"{mine}-{self._token}"
+        if not catalog.is_present(job):
+            return Unshared(job.url)
+        if not self._sole_claimant:
+            job.write(f"attempts/{claim}", b"")
+            if (last := catalog.last_attempt(job, ignoring=claim)) >= self._launch.attempt:
+                return Superseded(last)
+            self._sole_claimant = True  # the next write may arrive, and still raise
+        job.write(f"attempts/{mine}", str(time.time()).encode())
+        self.claimed = True
+        return None
 
     def _shut(self, why: Superseded | Unshared) -> bool:
         self.results.put(why)
@@ -125,7 +145,7 @@ class Committer:
     def _try_publishing(self) -> None:
         wanted = self._wanted
         try:
-            due = not self._claimed or time.monotonic() - self._fenced_at >= _FENCE_EVERY
+            due = not self.claimed or time.monotonic() - self._fenced_at >= _FENCE_EVERY
             if (due or wanted is not self._published) and self._may_write():
                 if wanted is not None and wanted is not self._published:
                     catalog.write_artifacts(self._job, wanted.artifacts)

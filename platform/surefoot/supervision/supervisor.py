@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from surefoot.protocol import messages as m
-from surefoot.protocol.reports import Event, Launch, LogLine, Orders, Report
+from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint, Orders, Report
 from surefoot.storage import STORAGE_SILENCE, NotShared
 from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
 from surefoot.supervision.backlog import Backlog
@@ -39,7 +39,11 @@ class Supervisor:
         self.traces: dict[int, dict[str, int]] = {}
         self._fleet = fleet
         self._backlog = Backlog()
+        self._acked = 0
+        # Saved with each checkpoint: a job's final values must outlive a restore of the database.
+        self._last_points: dict[str, MetricPoint] = {}
         self._committer = Committer(launch)
+        self._last_attempt = 0
         self._entries: dict[int, m.Entry] = {}
         self._published: m.Published | None = None
         self._restored: m.Restored | None = None
@@ -52,18 +56,22 @@ class Supervisor:
     @property
     def tick_every(self) -> float:
         """A small job decides at each message, and needs ticks only for its deadlines."""
-        return 5 * TICK if len(self.machine.roster.workers) <= _EAGER_UP_TO else TICK
+        small = len(self.machine.roster.workers) <= _EAGER_UP_TO
+        return 5 * TICK if small and self._committer.claimed else TICK
 
     def sync(self, orders: Orders) -> Report:
         self.machine.order(orders)
         self.tick()
         machine, outcome = self.machine, self.machine.outcome
-        records, more = self._backlog.after(orders.acked)
+        self._acked = max(self._acked, orders.acked)
+        records, more = self._backlog.after(self._acked)
         final = self._final(outcome) if outcome and not more else None
         step = machine.failures.step
         if outcome is None:
             started = any(member.admitted for member in machine.members)
             phase, reason = ("running" if started else "starting"), machine.reason
+            if not self._committer.claimed and (problem := self._committer.problem):
+                reason = f"Waiting for the storage: {problem}."
         else:
             phase = "running" if machine.failures.has_stepped else "starting"
             reason = outcome.reason if final else f"Ending. {outcome.reason}"
@@ -84,6 +92,8 @@ class Supervisor:
             records=records,
             more=more,
             breakpoint=machine.breakpoint,
+            skipped=self._acked - orders.acked,
+            last_attempt=self._last_attempt,
         )
 
     def _now(self) -> float:
@@ -140,6 +150,8 @@ class Supervisor:
             case m.Records():
                 for record in message.items:
                     self._backlog.add(record)
+                    if isinstance(record, MetricPoint) and not record.name.startswith("sys/"):
+                        self._last_points[record.name] = record
             case m.Beat(in_step=True) if roster.workers[name].admitted:
                 self._note_loop(message)
             case m.Keys():
@@ -157,7 +169,8 @@ class Supervisor:
             case m.Restored():
                 self._note_restore(message)
             case m.Saved():
-                self._committer.commit(message, self._backlog.metrics())
+                points = [*self._last_points.values(), *self._backlog.metrics()]
+                self._committer.commit(message, points)
             case m.NotSaved():
                 self._after_storing(message)
             case m.Trace():
@@ -197,8 +210,14 @@ class Supervisor:
             self.machine.end(self._now(), Outcome("failed", why, error=why))
             return
         if isinstance(result, Superseded):
-            outcome = Outcome("stopped", "A later attempt at this job has taken over.")
-            self.machine.end(self._now(), outcome)
+            self._last_attempt = result.last_attempt
+            why = "A later attempt at this job has taken over."
+            if not self._committer.claimed:
+                why = (
+                    f"The storage already has attempt {result.last_attempt}, as after a restore of "
+                    "the database; the job resumes from its newest checkpoint."
+                )
+            self.machine.end(self._now(), Outcome("stopped", why))
             return
         if isinstance(result, m.NotSaved):
             asked = result.asked
@@ -224,6 +243,9 @@ class Supervisor:
             self._act()
 
     def _act(self) -> None:
+        # Workers name their files by the attempt's number, so none starts until that is claimed.
+        if not (self._committer.claimed or self.machine.roster.orders.stop):
+            return
         for action in self.machine.advance(self._now()):
             match action:
                 case Start():
