@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from surefoot.settings import ServerSettings
+from surefoot.sweeps.driver import driving
 from surefoot_api import monitoring, problems
 from surefoot_api.cookies import Sessions
 from surefoot_api.guard import PREFIX, Guard
@@ -48,7 +49,9 @@ def create_app(settings: ServerSettings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
+        # Not in the controller's process, which runs only while it can reach Ray.
+        with driving(service):
+            yield
         service.database.close()
 
     app = _App(

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 
@@ -17,9 +18,9 @@ from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, revalid
 from surefoot.jobs.spec import JobSpec, Resources
 from surefoot.storage import Storage
 from surefoot.store import jobs, sweeps
+from surefoot.store.drafts import Kind, drafting
 from surefoot.store.snapshots import read_snapshot
 from surefoot_api.archives import repack
-from surefoot_api.drafts import Kind, drafting
 from surefoot_api.problems import invalid, reaching_storage
 from surefoot_api.service import Service
 
@@ -100,8 +101,9 @@ def _accept(
             packed.comment = left_out
         spec, new_id = _completed(service, spec), jobs.new_job_id()
         try:
-            with drafting(service, kind, new_id) as folder:
+            with ExitStack() as stack:
                 with reaching_storage():
+                    folder = stack.enter_context(drafting(service, kind, new_id))
                     _copy_start(service, spec, folder)
                     code.seek(0)
                     with folder.create(catalog.CODE) as stored:

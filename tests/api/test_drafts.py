@@ -6,7 +6,8 @@ import time
 
 from sqlalchemy.exc import OperationalError
 
-from surefoot_api import drafts, submission
+from surefoot.store import drafts
+from surefoot_api import submission
 from tests.support.service import SCRIPT, Api
 from tests.support.waiting import until
 

@@ -13,7 +13,7 @@ from surefoot import Client
 from surefoot.checkpoints import catalog
 from surefoot.client import ClientError
 from surefoot.protocol.reports import MetricPoint
-from surefoot_api import sweeping
+from surefoot.sweeps import driver
 from tests.support.service import SCRIPT, Api
 from tests.support.verbs import as_json, cli
 
@@ -24,7 +24,7 @@ GRID = {"method": "grid", "params": {"x": [1, 2, 3, 4]}, "parallel": 2}
 
 @pytest.fixture(autouse=True)
 def quick_turns(monkeypatch):
-    monkeypatch.setattr(sweeping, "INTERVAL", 0.02)
+    monkeypatch.setattr(driver, "INTERVAL", 0.02)
 
 
 def log(api, trial, value, step=10):
@@ -118,13 +118,13 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
 )
 def test_two_servers_never_double_a_trial(tmp_path, database_url, monkeypatch):
     shared = {"database": database_url, "storage": str(tmp_path / "storage")}
-    copy, copies = sweeping._lay_out, []
+    copy, copies = driver._lay_out, []
 
     def slow_copy(*arguments):  # long enough that both servers go for the same trial
         copies.append(copy(*arguments))
         time.sleep(0.1)
 
-    monkeypatch.setattr(sweeping, "_lay_out", slow_copy)
+    monkeypatch.setattr(driver, "_lay_out", slow_copy)
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         servers = [stack.enter_context(Api(tmp_path / name, **shared)) for name in "ab"]
         search = {**GRID, "params": {"x": list(range(8))}, "parallel": 3}

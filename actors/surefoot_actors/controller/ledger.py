@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from sqlalchemy import Connection
-from sqlalchemy.exc import InterfaceError, InternalError, OperationalError
-from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from surefoot.jobs.states import ACTIVE, State
 from surefoot.protocol.reports import Event, Launch, Record
@@ -17,7 +15,7 @@ from surefoot.scheduling.view import ClusterView
 from surefoot.settings import ServerSettings
 from surefoot.store import control
 from surefoot.store.control import Lease, LeaseLost, OpenJob
-from surefoot.store.database import Database
+from surefoot.store.database import OUTAGES, Database
 from surefoot.store.jobs import change_state, update_job
 from surefoot.store.records import append_records
 from surefoot.store.snapshots import write_snapshot
@@ -25,8 +23,6 @@ from surefoot.store.vault import UnreadableSecrets, Vault
 from surefoot_actors.controller.transitions import Transition, sentences
 
 log = logging.getLogger(__name__)
-
-OUTAGE = (OperationalError, InterfaceError, InternalError, PoolTimeout)
 
 
 class Ledger:
@@ -105,7 +101,7 @@ class Ledger:
         """Store the records together with the transition on an attempt, or neither."""
         try:
             self._settle(job_id, attempt, decide, records)
-        except (*OUTAGE, LeaseLost):
+        except (*OUTAGES, LeaseLost):
             raise
         except Exception as error:
             # One record that the database refuses must not hold up all that follow it.

@@ -14,10 +14,10 @@ from surefoot.home import lasting_secret
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot.store.control import Lease, LeaseLost
-from surefoot.store.database import Database
+from surefoot.store.database import OUTAGES, Database
 from surefoot_actors import cluster
 from surefoot_actors.controller import prewarm
-from surefoot_actors.controller.ledger import OUTAGE, Ledger
+from surefoot_actors.controller.ledger import Ledger
 from surefoot_actors.controller.loop import Controller
 from surefoot_actors.controller.watch import Watch
 
@@ -78,7 +78,7 @@ def run(
         watch.trouble = lambda: None
         node.stop()
     # Only now, when nothing can still be running on embedded Ray.
-    with suppress(*OUTAGE):
+    with suppress(*OUTAGES):
         lease.release()
     return 0
 
@@ -102,7 +102,7 @@ def _without_credentials(storage_url: str) -> Iterator[None]:
 def _wait_for(lease: Lease, stop: threading.Event) -> bool:
     said = False
     while not stop.is_set():
-        with suppress(*OUTAGE):
+        with suppress(*OUTAGES):
             if lease.try_to_take():
                 log.info("In charge of this database's jobs")
                 return True
@@ -146,7 +146,7 @@ def _turn_until(
             time.sleep(LEAST_PAUSE)
             news.wait(pause - LEAST_PAUSE)
             continue
-        except OUTAGE as error:
+        except OUTAGES as error:
             if down_since is None:
                 log.warning("The database is out of reach; jobs train on. %s", error)
                 down_since = began

@@ -1,12 +1,10 @@
 """Submitting, reading and steering sweeps."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from pydantic import Field, field_validator
 from sqlalchemy import Connection
 
@@ -15,9 +13,10 @@ from surefoot.jobs.spec import JobSpec
 from surefoot.store import sweeps
 from surefoot.store.tokens import Identity
 from surefoot.store.trials import read_trials
+from surefoot.sweeps.driver import folder_of
 from surefoot.sweeps.standing import SweepState
 from surefoot.sweeps.trials import TrialState, best_of
-from surefoot_api import forms, sweeping
+from surefoot_api import forms
 from surefoot_api.auth import Caller
 from surefoot_api.disclosure import owns, shown_spec
 from surefoot_api.problems import reaching_storage
@@ -25,14 +24,7 @@ from surefoot_api.schemas import MetricValue, Page, Schema, metric_value
 from surefoot_api.service import Served
 from surefoot_api.submission import submit_sweep
 
-
-@asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    with sweeping.driving(app.state.service):
-        yield
-
-
-router = APIRouter(tags=["Sweeps"], lifespan=_lifespan)
+router = APIRouter(tags=["Sweeps"])
 
 
 class Trial(Schema):
@@ -193,4 +185,4 @@ def delete_sweep(sweep: OwnSweep, service: Served) -> None:
     with reaching_storage():
         for job_id in job_ids:
             service.storage.job(job_id).remove()
-        sweeping.folder_of(service.storage, sweep.id).remove()
+        folder_of(service.storage, sweep.id).remove()

@@ -11,8 +11,10 @@ from alembic.config import Config
 from alembic.util import CommandError
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 
+OUTAGES = (OperationalError, InterfaceError, InternalError, PoolTimeout)  # worth trying again
 _MIGRATION_LOCK = 0x5375726566  # any number, so long as every server uses the same
 _migrating = threading.Lock()  # Alembic keeps its state in module globals
 

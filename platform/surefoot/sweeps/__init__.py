@@ -1,1 +1,1 @@
-"""A sweep's decisions: what to try next, which trial to stop, and when it is over."""
+"""Sweeps: what to try next, which trial to stop, when it is over, and the loop that does it."""

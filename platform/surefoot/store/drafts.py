@@ -12,8 +12,7 @@ from typing import Literal
 
 from surefoot.storage import Storage
 from surefoot.store import jobs, sweeps
-from surefoot_api.problems import reaching_storage
-from surefoot_api.service import Service
+from surefoot.store.backend import Backend
 
 Kind = Literal["jobs", "sweeps"]
 
@@ -22,11 +21,10 @@ _ABANDONED_AFTER = 6 * 3600  # seconds: another server may be copying a very lar
 
 
 @contextmanager
-def drafting(service: Service, kind: Kind, new_id: str) -> Iterator[Storage]:
+def drafting(service: Backend, kind: Kind, new_id: str) -> Iterator[Storage]:
     """The folder stays only if its row is in the database when the block has ended."""
     mark = {"server": service.id, "time": time.time()}
-    with reaching_storage():
-        service.storage.write(f"{_MARKS}/{kind}-{new_id}", json.dumps(mark).encode())
+    service.storage.write(f"{_MARKS}/{kind}-{new_id}", json.dumps(mark).encode())
     try:
         yield service.storage.within(f"{kind}/{new_id}")
     finally:
@@ -34,7 +32,7 @@ def drafting(service: Service, kind: Kind, new_id: str) -> Iterator[Storage]:
             _settle(service, f"{kind}-{new_id}")
 
 
-def tidy(service: Service) -> None:
+def tidy(service: Backend) -> None:
     for name in service.storage.names(_MARKS):
         if name.endswith(".part"):  # a mark that is being written
             continue
@@ -45,7 +43,7 @@ def tidy(service: Service) -> None:
                 _settle(service, name)
 
 
-def _settle(service: Service, name: str) -> None:
+def _settle(service: Backend, name: str) -> None:
     """The database is asked, since a commit that seemed to fail may have gone through."""
     kind, _, new_id = name.partition("-")
     try:

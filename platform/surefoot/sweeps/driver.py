@@ -12,13 +12,12 @@ from contextlib import ExitStack, contextmanager
 
 from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
-from surefoot.store import sweeps, trials
+from surefoot.store import drafts, sweeps, trials
+from surefoot.store.backend import Backend
+from surefoot.store.database import OUTAGES
 from surefoot.store.jobs import NoSuchJob, new_job_id
 from surefoot.sweeps.standing import Standing, has_room, standing
 from surefoot.sweeps.trials import Trial
-from surefoot_api import drafts
-from surefoot_api.problems import DATABASE_OUTAGES
-from surefoot_api.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def folder_of(storage: Storage, sweep_id: str) -> Storage:
 
 
 @contextmanager
-def driving(service: Service) -> Iterator[None]:
+def driving(service: Backend) -> Iterator[None]:
     stop = threading.Event()
     thread = threading.Thread(target=_drive, args=(service, stop), name="sweeps", daemon=True)
     thread.start()
@@ -44,7 +43,7 @@ def driving(service: Service) -> Iterator[None]:
         thread.join(5)
 
 
-def _drive(service: Service, stop: threading.Event) -> None:
+def _drive(service: Backend, stop: threading.Event) -> None:
     logged: dict[str, str] = {}
 
     @contextmanager
@@ -52,7 +51,7 @@ def _drive(service: Service, stop: threading.Event) -> None:
         try:
             yield
             logged.pop(task, None)
-        except (NoSuchJob, *DATABASE_OUTAGES):
+        except (NoSuchJob, *OUTAGES):
             pass  # deleted meanwhile, or the next turn tries again
         except Exception as error:
             if logged.get(task) != type(error).__name__:
@@ -73,7 +72,7 @@ def _drive(service: Service, stop: threading.Event) -> None:
                 launched |= not stop.is_set() and advance(service, sweep_id)
 
 
-def advance(service: Service, sweep_id: str) -> bool:
+def advance(service: Backend, sweep_id: str) -> bool:
     """One turn. Returns whether it launched a trial, and so might launch another at once."""
     with service.database.read() as connection:
         sweep = sweeps.get_sweep(connection, sweep_id)
@@ -109,7 +108,7 @@ def _poor(sweep: sweeps.Sweep, now: list[Trial]) -> list[tuple[Trial, str]]:
     return [(trial, why) for trial in open_to_it if (why := why_poor(sweep.search, trial, now))]
 
 
-def _launch(service: Service, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
+def _launch(service: Backend, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
     from surefoot.sweeps.tuner import suggest
 
     job_id = new_job_id()
@@ -129,7 +128,7 @@ def _launch(service: Service, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
     return launched
 
 
-def _lay_out(service: Service, sweep: sweeps.Sweep, trial: Storage) -> None:
+def _lay_out(service: Backend, sweep: sweeps.Sweep, trial: Storage) -> None:
     """A trial reads the sweep's code and checkpoint, but its output files become its own."""
     shared = folder_of(service.storage, sweep.id)
     if not shared.exists(catalog.CODE):
