@@ -6,7 +6,7 @@ import time
 
 from sqlalchemy.exc import OperationalError
 
-from surefoot.store import drafts
+from surefoot.store import drafts, marks
 from surefoot_api import submission
 from tests.support.service import SCRIPT, Api
 from tests.support.waiting import until
@@ -54,7 +54,7 @@ def test_another_servers_part_is_left_until_it_is_old(api_home, tmp_path, monkey
         drafts.tidy(api.service)
         assert part.exists()
         tomorrow = time.time() + 86400
-        monkeypatch.setattr(drafts, "time", type("Clock", (), {"time": lambda: tomorrow}))
+        monkeypatch.setattr(marks, "time", type("Clock", (), {"time": lambda: tomorrow}))
         drafts.tidy(api.service)
         assert not part.parent.exists()
 
@@ -71,3 +71,17 @@ def test_code_stays_when_a_commit_only_seems_to_fail(api, monkeypatch):
     assert api.post_job().status_code == 503
     (job,) = api.http.get("/jobs").json()["items"]
     assert api.stored_code(job["id"]) == {"train.py": SCRIPT}
+
+
+def test_folders_that_were_in_use_stay_though_a_restored_database_lacks_them(api):
+    """Their server died between the commit and the removal of their marks."""
+    storage = api.service.storage
+    storage.write("sweeps/used/code.zip", b"")
+    storage.write("jobs/used/inputs", b"sweeps/used")
+    storage.write("jobs/used/attempts/00001", b"")
+    storage.write("sweeps/unused/code.zip", b"")
+    storage.write("jobs/unused/inputs", b"sweeps/unused")
+    for name in ("jobs-used", "sweeps-used", "jobs-unused", "sweeps-unused"):
+        storage.write(f"drafts/{name}", b'{"server": "another", "time": 0}')
+    drafts.tidy(api.service)
+    assert [storage.names(kind) for kind in ("jobs", "sweeps", "drafts")] == [["used"]] * 2 + [[]]

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from surefoot.jobs.parsing import revalidate
 from surefoot.jobs.states import State
-from surefoot.store import jobs, listing, steering
+from surefoot.store import deletions, jobs, listing, steering
 from surefoot.store.tokens import Identity
 from surefoot_api import forms, schemas
 from surefoot_api.auth import Caller, OwnJob
@@ -98,11 +98,11 @@ def change_job(
 @router.delete("/jobs/{id}", status_code=204)
 def delete_job(job: OwnJob, service: Served) -> None:
     """Removes a finished job for good, with its logs, metrics, checkpoints and artifacts."""
-    # The row goes first: with the files gone first, the job could still be resumed without them.
-    with service.database.write() as connection:
-        steering.delete(connection, job.id)
+    steering.check_deletable(job)
     with reaching_storage():
-        service.storage.job(job.id).remove()
+        deletion = deletions.begin(service, jobs=[job.id])
+    with deletion, service.database.write() as connection:
+        steering.delete(connection, job.id)
 
 
 @router.post("/jobs/{id}/pause")

@@ -10,10 +10,9 @@ from sqlalchemy import Connection
 
 from surefoot.credentials import mask_urls_within
 from surefoot.jobs.spec import JobSpec
-from surefoot.store import sweeps
+from surefoot.store import deletions, sweeps
 from surefoot.store.tokens import Identity
 from surefoot.store.trials import read_trials
-from surefoot.sweeps.driver import folder_of
 from surefoot.sweeps.standing import SweepState
 from surefoot.sweeps.trials import TrialState, best_of
 from surefoot_api import forms
@@ -181,8 +180,8 @@ def resume_sweep(sweep: OwnSweep, service: Served, caller: Caller) -> SweepDetai
 def delete_sweep(sweep: OwnSweep, service: Served) -> None:
     """Removes a finished sweep for good, with all its trials' jobs and files."""
     with service.database.write() as connection:
-        job_ids = sweeps.delete_sweep(connection, sweep.id)
+        job_ids = sweeps.deletable_jobs(connection, sweep.id)
     with reaching_storage():
-        for job_id in job_ids:
-            service.storage.job(job_id).remove()
-        folder_of(service.storage, sweep.id).remove()
+        deletion = deletions.begin(service, jobs=job_ids, sweeps=[sweep.id])
+    with deletion, service.database.write() as connection:
+        sweeps.delete_sweep(connection, sweep.id, job_ids)

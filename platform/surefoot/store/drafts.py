@@ -8,47 +8,63 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Any, Literal
 
+from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
-from surefoot.store import jobs, sweeps
+from surefoot.store import jobs, marks, sweeps
 from surefoot.store.backend import Backend
 
 Kind = Literal["jobs", "sweeps"]
 
 _MARKS = "drafts"
-_ABANDONED_AFTER = 6 * 3600  # seconds: another server may be copying a very large checkpoint
 
 
 @contextmanager
 def drafting(service: Backend, kind: Kind, new_id: str) -> Iterator[Storage]:
     """The folder stays only if its row is in the database when the block has ended."""
-    mark = {"server": service.id, "time": time.time()}
-    service.storage.write(f"{_MARKS}/{kind}-{new_id}", json.dumps(mark).encode())
+    path, mark = f"{_MARKS}/{kind}-{new_id}", {"server": service.id, "time": time.time()}
+    service.storage.write(path, json.dumps(mark).encode())
     try:
         yield service.storage.within(f"{kind}/{new_id}")
     finally:
         with suppress(Exception):  # the mark then stays, and `tidy` tries again
-            _settle(service, f"{kind}-{new_id}")
+            # The database is asked, since a commit that seemed to fail may have gone through.
+            if not _has_row(service, kind, new_id):
+                service.storage.remove(f"{kind}/{new_id}")
+            service.storage.remove(path)
 
 
 def tidy(service: Backend) -> None:
-    for name in service.storage.names(_MARKS):
-        if name.endswith(".part"):  # a mark that is being written
-            continue
-        with suppress(FileNotFoundError):
-            mark = json.loads(service.storage.read(f"{_MARKS}/{name}"))
-            before_restart = mark["server"] == service.id and mark["time"] < service.started
-            if before_restart or time.time() - mark["time"] > _ABANDONED_AFTER:
-                _settle(service, name)
+    """Remove the folders that a server was killed in the middle of filling."""
+
+    def finish(path: str, mark: dict[str, Any]) -> None:
+        if marks.abandoned(service, mark):
+            kind, _, new_id = path.removeprefix(f"{_MARKS}/").partition("-")
+            # The mark may have outlived the commit, and the row been lost to a restore since.
+            if not _has_row(service, kind, new_id) and not _has_run(service.storage, kind, new_id):
+                service.storage.remove(f"{kind}/{new_id}")
+            service.storage.remove(path)
+
+    marks.for_each(service, _MARKS, finish)
 
 
-def _settle(service: Backend, name: str) -> None:
-    """The database is asked, since a commit that seemed to fail may have gone through."""
-    kind, _, new_id = name.partition("-")
+def _has_row(service: Backend, kind: str, new_id: str) -> bool:
     try:
         with service.database.read() as connection:
             (jobs.get_job if kind == "jobs" else sweeps.get_sweep)(connection, new_id)
     except jobs.NoSuchJob:
-        service.storage.remove(f"{kind}/{new_id}")
-    service.storage.remove(f"{_MARKS}/{name}")
+        return False
+    return True
+
+
+def _has_run(storage: Storage, kind: str, new_id: str) -> bool:
+    """Whether a supervisor has started this job, or a trial of this sweep."""
+    if kind == "jobs":
+        return bool(storage.job(new_id).names("attempts"))
+    return any(
+        job.exists(catalog.INPUTS)
+        and job.read(catalog.INPUTS).decode() == f"sweeps/{new_id}"
+        and job.names("attempts")
+        for job in map(storage.job, storage.names("jobs"))
+    )

@@ -85,10 +85,13 @@ def amend(
     return get_job(connection, job_id)
 
 
-def delete(connection: Connection, job_id: str) -> None:
-    job = get_job(connection, job_id, lock=True)
+def check_deletable(job: Job) -> None:
     if job.state not in FINISHED:
         raise IllegalTransition(f"The job is {job.state}; cancel it before deleting it.")
+
+
+def delete(connection: Connection, job_id: str) -> None:
+    check_deletable(get_job(connection, job_id, lock=True))
     delete_job(connection, job_id)
 
 

@@ -5,6 +5,7 @@ server that decided from an older version writes nothing, so any number of them 
 """
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -160,17 +161,24 @@ def resume(connection: Connection, sweep_id: str, by: str) -> None:
     set_standing(connection, sweep, Standing("running", f"Resumed by {by}"))
 
 
-def delete_sweep(connection: Connection, sweep_id: str) -> list[str]:
-    """With its trials' jobs, whose ids it returns."""
+def deletable_jobs(connection: Connection, sweep_id: str) -> list[str]:
+    """The ids of its trials' jobs. Raises unless the sweep and all of them have finished."""
     if _claimed(connection, sweep_id).state == "running":
         raise IllegalTransition("The sweep is running; cancel it before deleting it.")
     own = _locked_jobs(connection, sweep_id)
     for job in own:
         if job.state not in FINISHED:
             raise IllegalTransition(f"Its job {job.id} is still {job.state}; let that end first.")
-        delete_job(connection, job.id)
-    connection.execute(delete(sweeps).where(sweeps.c.id == sweep_id))
     return [job.id for job in own]
+
+
+def delete_sweep(connection: Connection, sweep_id: str, job_ids: Collection[str]) -> None:
+    """With its trials' jobs. `job_ids` are those whose files the caller will remove."""
+    for job_id in deletable_jobs(connection, sweep_id):
+        if job_id not in job_ids:
+            raise IllegalTransition("The sweep has launched a trial meanwhile; try again.")
+        delete_job(connection, job_id)
+    connection.execute(delete(sweeps).where(sweeps.c.id == sweep_id))
 
 
 def _claimed(connection: Connection, sweep_id: str) -> Sweep:

@@ -1,7 +1,8 @@
 """Driving sweeps: watch the trials, stop the poor ones, and launch the next.
 
 Every server does this for every sweep, and keeps nothing between turns. Optuna and storage are
-only called between transactions.
+only called between transactions. The same thread removes the files that interrupted uploads and
+deletions left behind.
 """
 
 import logging
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
-from surefoot.store import drafts, sweeps, trials
+from surefoot.store import deletions, drafts, sweeps, trials
 from surefoot.store.backend import Backend
 from surefoot.store.database import OUTAGES
 from surefoot.store.jobs import NoSuchJob, new_job_id
@@ -24,11 +25,6 @@ log = logging.getLogger(__name__)
 INTERVAL = 0.5
 TIDY_EVERY = 600.0
 _HELD_UP = "Cannot launch its next trial"
-
-
-def folder_of(storage: Storage, sweep_id: str) -> Storage:
-    """Holds the code, and the checkpoint for `start_from`, laid out as in a job's folder."""
-    return storage.within(f"sweeps/{sweep_id}")
 
 
 @contextmanager
@@ -61,9 +57,11 @@ def _drive(service: Backend, stop: threading.Event) -> None:
     launched, tidy_at = False, 0.0
     while not stop.wait(0 if launched else INTERVAL):
         if time.monotonic() >= tidy_at:
+            tidy_at = time.monotonic() + TIDY_EVERY
             with surviving("remove unfinished uploads"):
-                tidy_at = time.monotonic() + TIDY_EVERY
                 drafts.tidy(service)
+            with surviving("remove the files of deleted jobs"):
+                deletions.tidy(service)
         busy, launched = [], False
         with surviving("list the sweeps"), service.database.read() as connection:
             busy = sweeps.busy_sweeps(connection)
@@ -130,7 +128,7 @@ def _launch(service: Backend, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
 
 def _lay_out(service: Backend, sweep: sweeps.Sweep, trial: Storage) -> None:
     """A trial reads the sweep's code and checkpoint, but its output files become its own."""
-    shared = folder_of(service.storage, sweep.id)
+    shared = service.storage.within(f"sweeps/{sweep.id}")  # laid out like a job's folder
     if not shared.exists(catalog.CODE):
         raise FileNotFoundError(f"the sweep's code is not at {shared.url}")
     if sweep.spec.start_from:
