@@ -62,7 +62,10 @@ def serve(settings: ServerSettings) -> None:
             signal.signal(signal.SIGHUP, lambda *_: controller.ask_to_stop(insist=False))
         # The API outlasts the controller, so that clients see their jobs stop.
         config = uvicorn.Config(
-            _waking(app, controller), log_config=None, access_log=False, timeout_graceful_shutdown=3
+            _wake_on_writes(app, controller),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=3,
         )
         api = uvicorn.Server(config)
         thread = threading.Thread(target=api.run, args=[[listener]], name="api")
@@ -87,8 +90,8 @@ def serve(settings: ServerSettings) -> None:
     log.info("Stopped")
 
 
-def _waking(app: ASGIApp, controller: ControllerProcess) -> ASGIApp:
-    """Spares a user's request the wait for the controller's next turn."""
+def _wake_on_writes(app: ASGIApp, controller: ControllerProcess) -> ASGIApp:
+    """Wakes the controller after each POST or PATCH, so that it acts on the request at once."""
 
     async def serve_and_wake(scope: Scope, receive: Receive, send: Send) -> None:
         await app(scope, receive, send)

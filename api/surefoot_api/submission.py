@@ -37,14 +37,14 @@ class Submission:
     idempotency_key: str | None
 
 
-Made = TypeVar("Made", jobs.Job, sweeps.Sweep)
+Created = TypeVar("Created", jobs.Job, sweeps.Sweep)
 
 
 def submit(service: Service, submission: Submission) -> jobs.Job:
     def create(
-        connection: Connection, job_id: str, spec: JobSpec, secrets: dict[str, str], **origin: Any
+        connection: Connection, job_id: str, spec: JobSpec, secrets: dict[str, str], **columns: Any
     ) -> jobs.Job:
-        job = jobs.create_job(connection, spec, job_id=job_id, **origin)
+        job = jobs.create_job(connection, spec, job_id=job_id, **columns)
         service.vault.write(connection, job_id, secrets)
         return job
 
@@ -56,10 +56,14 @@ def submit(service: Service, submission: Submission) -> jobs.Job:
 
 def submit_sweep(service: Service, submission: Submission) -> sweeps.Sweep:
     def create(
-        connection: Connection, sweep_id: str, spec: JobSpec, secrets: dict[str, str], **origin: Any
+        connection: Connection,
+        sweep_id: str,
+        spec: JobSpec,
+        secrets: dict[str, str],
+        **columns: Any,
     ) -> sweeps.Sweep:
         sealed = service.vault.seal(secrets)
-        return sweeps.create_sweep(connection, sweep_id, spec, secrets=sealed, **origin)
+        return sweeps.create_sweep(connection, sweep_id, spec, secrets=sealed, **columns)
 
     spec = parse_spec(submission.spec)
     if not spec.search:
@@ -72,10 +76,10 @@ def _accept(
     submission: Submission,
     spec: JobSpec,
     kind: Kind,
-    find: Callable[[Connection, str, str], Made | None],
-    create: Callable[..., Made],
-) -> Made:
-    def earlier(request_hash: str) -> Made | None:
+    find: Callable[[Connection, str, str], Created | None],
+    create: Callable[..., Created],
+) -> Created:
+    def earlier(request_hash: str) -> Created | None:
         if not submission.idempotency_key:
             return None
         with service.database.read() as connection:
@@ -99,7 +103,7 @@ def _accept(
         # Only now, or a log that appeared between two tries would make them differ.
         with zipfile.ZipFile(code, "a") as packed:
             packed.comment = left_out
-        spec, new_id = _completed(service, spec), jobs.new_job_id()
+        spec, new_id = _with_defaults(service, spec), jobs.new_job_id()
         try:
             with ExitStack() as stack:
                 with reaching_storage():
@@ -140,7 +144,7 @@ def _secrets(text: str | bytes | None, spec: JobSpec) -> dict[str, str]:
     return values
 
 
-def _completed(service: Service, spec: JobSpec) -> JobSpec:
+def _with_defaults(service: Service, spec: JobSpec) -> JobSpec:
     """With the default resources filled in, and `start_from` naming its job by id."""
     settings, start = service.settings, spec.start_from
     with service.database.read() as connection:

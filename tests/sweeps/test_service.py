@@ -118,13 +118,13 @@ def test_trials_are_ordinary_jobs_and_the_sweep_outlives_its_server(
 )
 def test_two_servers_never_double_a_trial(tmp_path, database_url, monkeypatch):
     shared = {"database": database_url, "storage": str(tmp_path / "storage")}
-    copy, copies = driver._lay_out, []
+    copy, copies = driver._fill_trial_folder, []
 
     def slow_copy(*arguments):  # long enough that both servers go for the same trial
         copies.append(copy(*arguments))
         time.sleep(0.1)
 
-    monkeypatch.setattr(driver, "_lay_out", slow_copy)
+    monkeypatch.setattr(driver, "_fill_trial_folder", slow_copy)
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         servers = [stack.enter_context(Api(tmp_path / name, **shared)) for name in "ab"]
         search = {**GRID, "params": {"x": list(range(8))}, "parallel": 3}

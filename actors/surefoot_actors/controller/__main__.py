@@ -1,7 +1,7 @@
 """The controller's process, which `surefoot server` starts and restarts.
 
 Standard input is a socket to the server. The settings arrive on it as one line of JSON, and then a
-byte whenever a user has asked for something. A byte goes back each second as a sign of life, and
+byte whenever a user has asked for something. A byte goes back each second as a heartbeat, and
 the controller ends at once when the socket closes.
 """
 
@@ -19,7 +19,7 @@ from filelock import FileLock
 from surefoot.home import make_private
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
-from surefoot_actors.controller.watch import Watch
+from surefoot_actors.controller.watchdog import Watchdog
 from surefoot_actors.loopback import LEAN, loopback_env
 
 SESSIONS_KEPT = 2  # of Ray's earlier ones, for their logs
@@ -28,21 +28,21 @@ SESSIONS_KEPT = 2  # of Ray's earlier ones, for their logs
 def main() -> int:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s controller: %(message)s")
     logging.getLogger("surefoot_actors").setLevel(logging.INFO)
-    line = socket.socket(fileno=os.dup(0))
+    server_socket = socket.socket(fileno=os.dup(0))
     with Path(os.devnull).open() as nothing:
-        os.dup2(nothing.fileno(), 0)  # Ray's processes must not hold the line open
-    settings = ServerSettings(**json.loads(line.makefile("rb").readline()))
+        os.dup2(nothing.fileno(), 0)  # Ray's processes must not hold the socket open
+    settings = ServerSettings(**json.loads(server_socket.makefile("rb").readline()))
     # Workers on embedded Ray inherit this environment, and need no admin token or database URL.
     for name in ServerSettings.model_fields:
         os.environ.pop(f"SUREFOOT_{name.upper()}", None)
-    watch = Watch(line)
+    watchdog = Watchdog(server_socket)
 
     with (
         FileLock(settings.home / "controller.lock", mode=0o600),
         _scratch(settings.home / "ray") as folder,
     ):
         scratch, real_home = Path(folder), str(Path.home())
-        watch.clean_up = lambda: shutil.rmtree(scratch, ignore_errors=True)
+        watchdog.clean_up = lambda: shutil.rmtree(scratch, ignore_errors=True)
         # Ray prints an alarm there for every worker that ends, however well.
         with (settings.home / "ray" / "notices.log").open("w") as notices:
             os.dup2(notices.fileno(), 1)
@@ -53,7 +53,7 @@ def main() -> int:
 
         from surefoot_actors.controller.service import run  # which imports Ray
 
-        return run(settings, ControllerSettings(), watch, scratch, real_home)
+        return run(settings, ControllerSettings(), watchdog, scratch, real_home)
 
 
 def _scratch(lasting: Path) -> tempfile.TemporaryDirectory[str]:

@@ -81,8 +81,8 @@ def job_to_schedule(job: OpenJob, history: History, *, stopping: bool) -> model.
     )
 
 
-class Strangers:
-    """Tells what other users of the Ray cluster hold from what Surefoot's workers do."""
+class ForeignUsage:
+    """Estimates the CPUs and GPUs on each node that other users of the Ray cluster hold."""
 
     def __init__(self) -> None:
         self._seen: dict[str, deque[tuple[float, Amount]]] = {}

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.scheduling.model import Allocation, Shape
 from surefoot_actors.controller.cluster_snapshot import RayNode
 
-MOST_PLACEHOLDERS = 1000  # the rest of the demand shows as these are met
+MAX_PLACEHOLDERS = 1000  # the rest of the demand shows as these are met
 _NODE_ID_LABEL = "ray.io/node-id"
 
 
@@ -27,8 +27,8 @@ class Placeholder:
 class Demand:
     def __init__(self) -> None:
         self._pending: dict[Shape, dict[Any, Any]] = {}  # each actor, by its call to `placed`
-        self._barred: dict[Shape, set[str]] = {}
-        self._keepers: dict[str, Any] = {}
+        self._excluded: dict[Shape, set[str]] = {}
+        self._node_holders: dict[str, Any] = {}
 
     def show(
         self,
@@ -38,27 +38,27 @@ class Demand:
     ) -> None:
         wanted: Counter[Shape] = Counter()
         for job_id, allocation in allocations.items():
-            wanted[shapes[job_id]] += min(allocation.demand, MOST_PLACEHOLDERS - wanted.total())
+            wanted[shapes[job_id]] += min(allocation.demand, MAX_PLACEHOLDERS - wanted.total())
         for shape in (+wanted).keys() | self._pending.keys():
             self._ask(shape, wanted[shape], nodes)
         self._keep({node for allocation in allocations.values() for node in allocation.keep})
 
     def _ask(self, shape: Shape, workers: int, nodes: Sequence[RayNode]) -> None:
-        # Barred from every node there is, a placeholder cannot take room that was given to a
+        # Excluded from every node there is, a placeholder cannot take room that was given to a
         # worker. It can land on a node as that arrives, and is then replaced.
-        barred = {node.id for node in nodes if _could_hold(node, shape)}
+        excluded = {node.id for node in nodes if _could_hold(node, shape)}
         pending = self._pending.pop(shape, {})
         calls = list(pending)
-        if barred <= self._barred.get(shape, set()) and calls:
+        if excluded <= self._excluded.get(shape, set()) and calls:
             landed, waiting = ray.wait(calls, num_returns=len(calls), timeout=0)
             calls = landed + waiting[workers:]
         for call in calls:
             ray.kill(pending.pop(call))
         if not pending:
-            self._barred[shape] = barred
+            self._excluded[shape] = excluded
         selector = dict(shape.labels)
-        if self._barred[shape]:
-            selector[_NODE_ID_LABEL] = f"!in({','.join(sorted(self._barred[shape]))})"
+        if self._excluded[shape]:
+            selector[_NODE_ID_LABEL] = f"!in({','.join(sorted(self._excluded[shape]))})"
         while len(pending) < workers:
             actor = Placeholder.options(  # type: ignore[attr-defined]
                 num_cpus=shape.cpus, num_gpus=shape.gpus, label_selector=selector
@@ -67,14 +67,14 @@ class Demand:
         if pending:
             self._pending[shape] = pending
         else:
-            del self._barred[shape]
+            del self._excluded[shape]
 
     def _keep(self, nodes: set[str]) -> None:
         """A node with an actor on it is not idle, even if that actor holds nothing."""
-        for node in self._keepers.keys() - nodes:
-            ray.kill(self._keepers.pop(node))
-        for node in nodes - self._keepers.keys():
-            self._keepers[node] = Placeholder.options(  # type: ignore[attr-defined]
+        for node in self._node_holders.keys() - nodes:
+            ray.kill(self._node_holders.pop(node))
+        for node in nodes - self._node_holders.keys():
+            self._node_holders[node] = Placeholder.options(  # type: ignore[attr-defined]
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
             ).remote()
 

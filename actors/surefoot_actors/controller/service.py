@@ -1,4 +1,4 @@
-"""The controller's life: reach Ray, wait for the lease, turn until told to stop."""
+"""The controller's main function: connect to Ray, wait for the lease, and loop until stopped."""
 
 import logging
 import os
@@ -17,14 +17,14 @@ from surefoot.store.control import Lease, LeaseLost
 from surefoot.store.database import OUTAGES, Database
 from surefoot_actors import cluster
 from surefoot_actors.controller import prewarm
-from surefoot_actors.controller.ledger import Ledger
+from surefoot_actors.controller.job_store import JobStore
 from surefoot_actors.controller.loop import Controller
-from surefoot_actors.controller.watch import Watch
+from surefoot_actors.controller.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 RETRY = 0.5
-LEAST_PAUSE = 0.01  # lets the answers of many supervisors share a turn
+MIN_PAUSE = 0.01  # lets the answers of many supervisors share a turn
 CONNECT = 60.0
 # The credentials that workers need: Ray's, those for fetching packages, and their storage's.
 _NEEDED = ("RAY_", "PIP_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
@@ -32,16 +32,22 @@ _FOR_STORAGE = {"s3": "AWS_", "gs": "GOOGLE_", "gcs": "GOOGLE_", "az": "AZURE_",
 
 
 def run(
-    settings: ServerSettings, tuning: ControllerSettings, watch: Watch, scratch: Path, home: str
+    settings: ServerSettings,
+    tuning: ControllerSettings,
+    watchdog: Watchdog,
+    scratch: Path,
+    home: str,
 ) -> int:
     """Returns the exit status. `home` is the user's own, which workers on embedded Ray get."""
     database = Database(settings.database_url)
     lease = Lease(database, lasting_secret(settings.home / "server.id")[:16], tuning.lease_time)
-    watch.explain = lambda trouble: lease.explain_absence(f"{trouble}; the server is trying again")
+    watchdog.explain = lambda trouble: lease.explain_absence(
+        f"{trouble}; the server is trying again"
+    )
     os.chdir(scratch)  # Ray puts its driver's folder on every worker's import path
     address, folder, deadline = settings.ray_address, scratch / "ray", time.monotonic() + CONNECT
     late = f"Ray at {address} does not answer" if address else "Ray did not start"
-    watch.trouble = lambda: late if time.monotonic() > deadline else None
+    watchdog.trouble = lambda: late if time.monotonic() > deadline else None
     try:
         if address:
             node = cluster.join(address, folder)
@@ -55,27 +61,27 @@ def run(
         return os.EX_CONFIG
     except Exception as error:
         trouble = f"Ray cannot be reached: {str(error).strip().splitlines()[0].rstrip('.')}"
-        watch.explain(trouble)
+        watchdog.explain(trouble)
         log.error("%s", trouble)
         return 1
 
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    # To end costs nothing beside a cluster, but embedded Ray would take the training with it.
-    watch.trouble = lambda: node.failure(patience=8 if address else 240)
+    # Exiting does no harm on external Ray, but on embedded Ray it ends the training too.
+    watchdog.trouble = lambda: node.failure(patience=8 if address else 240)
     try:
         if _wait_for(lease, stop):
             if not address:
                 prewarm.warm_workers(settings.default_cpu)
-            ledger = Ledger(database, lease, settings)
-            controller = Controller(ledger, lease, tuning, watch.news.set)
-            _turn_until(stop, watch.news, ledger, controller, embedded=not address)
+            store = JobStore(database, lease, settings)
+            controller = Controller(store, lease, tuning, watchdog.wake.set)
+            _turn_until(stop, watchdog.wake, store, controller, embedded=not address)
     except LeaseLost as lost:
         log.error("Stepping down: %s", lost)
         return 1
     finally:
-        watch.trouble = lambda: None
+        watchdog.trouble = lambda: None
         node.stop()
     # Only now, when nothing can still be running on embedded Ray.
     with suppress(*OUTAGES):
@@ -85,7 +91,7 @@ def run(
 
 @contextmanager
 def _without_credentials(storage_url: str) -> Iterator[None]:
-    """Every job would inherit them from the Ray that is started meanwhile."""
+    """Hide credentials, which every job would inherit from the Ray that is started meanwhile."""
     kind, remote, _ = storage_url.partition("://")
     needed = (*_NEEDED, "FSSPEC_", _FOR_STORAGE.get(kind, "FSSPEC_")) if remote else _NEEDED
     withheld = {
@@ -115,8 +121,8 @@ def _wait_for(lease: Lease, stop: threading.Event) -> bool:
 
 def _turn_until(
     stop: threading.Event,
-    news: threading.Event,
-    ledger: Ledger,
+    wake: threading.Event,
+    store: JobStore,
     controller: Controller,
     *,
     embedded: bool,
@@ -128,12 +134,12 @@ def _turn_until(
             if not embedded or (controller.closing and not controller.running):
                 return
             controller.closing = True
-        news.clear()
+        wake.clear()
         began = time.monotonic()
         try:
             if down_since is not None:
-                ledger.refresh(all_rows=True)  # a commit that seemed to fail may have gone through
-                ledger.warn_active_jobs(
+                store.refresh(all_rows=True)  # a commit that seemed to fail may have gone through
+                store.warn_active_jobs(
                     f"The database was out of reach for {began - down_since:.0f} s. Training went "
                     "on, and its logs and metrics follow."
                 )
@@ -143,8 +149,8 @@ def _turn_until(
             if embedded and was_running and not controller.running and not controller.closing:
                 prewarm.warm_supervisor()
             was_running = controller.running
-            time.sleep(LEAST_PAUSE)
-            news.wait(pause - LEAST_PAUSE)
+            time.sleep(MIN_PAUSE)
+            wake.wait(pause - MIN_PAUSE)
             continue
         except OUTAGES as error:
             if down_since is None:

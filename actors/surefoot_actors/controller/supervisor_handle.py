@@ -1,4 +1,4 @@
-"""The controller's end of the line to one supervisor. Nothing here waits for an answer."""
+"""The controller's calls to one supervisor. Nothing here waits for an answer."""
 
 import math
 import time
@@ -76,7 +76,7 @@ class SupervisorHandle:
         self.has_run = False
         self._actor, self._answered = actor, answered
         self._call: Future[Report] | None = None
-        self._owed = False  # it has been asked, and has not answered since
+        self._awaiting_answer = False  # it has been asked, and has not answered since
         self._orders: Orders | None = None
         self._more = False
         self._asked_at = self._polled_at = time.monotonic()
@@ -84,26 +84,26 @@ class SupervisorHandle:
         self._lost: tuple[Lost, float] | None = None  # and from when that is certain
 
     def send(self, orders: Orders, interval: float) -> float:
-        """Sync, if the last call is answered and there is news or `interval` has passed.
+        """Sync, if the last call is answered, and the orders changed or `interval` has passed.
 
         Returns how soon the next call is due.
         """
         now, last = time.monotonic(), self._orders
         if self._call is not None or self._lost is not None:
             return math.inf
-        news = last is None or replace(orders, acked=last.acked) != last
-        if not news and not self._more and now < self._asked_at + interval:
+        changed = last is None or replace(orders, acked=last.acked) != last
+        if not changed and not self._more and now < self._asked_at + interval:
             return self._asked_at + interval - now
         call = self._actor.sync.remote(orders).future()
         call.add_done_callback(lambda _: self._answered())
         self._call, self._orders, self._asked_at = call, orders, now
-        self._owed, self._more = True, False
+        self._awaiting_answer, self._more = True, False
         return math.inf
 
     def poll(self, patience: float) -> Answer | Lost | None:
         now = time.monotonic()
-        # Time in which the controller was held up, or asked nothing, is not the supervisor's.
-        self._silence += min(now - self._polled_at, 1) * self._owed
+        # Time in which the controller was held up, or asked nothing, does not count as silence.
+        self._silence += min(now - self._polled_at, 1) * self._awaiting_answer
         self._polled_at = now
         if self._lost is None and self._call and self._call.done():
             call, self._call = self._call, None
@@ -115,7 +115,7 @@ class SupervisorHandle:
                 self._give_up(f"Its supervisor was lost.\n{error}", wait=0)
             else:
                 assert self._orders is not None
-                self._silence, self._owed, self._more = 0, False, report.more
+                self._silence, self._awaiting_answer, self._more = 0, False, report.more
                 self.has_run |= report.phase == "running"
                 return Answer(self._orders, report)
         if self._lost is None and self._silence > patience:

@@ -8,9 +8,9 @@ from surefoot.jobs.states import State, Wanted
 from surefoot.protocol.reports import Event, Record, Report, Stop
 from surefoot.store.control import OpenJob
 
-MOST_LOSSES = 5
+MAX_LOSSES = 5
 # A timeout counts the time spent training. One start may take as long again, or at least this.
-LEAST_TIME_TO_START = 60.0
+MIN_TIME_TO_START = 60.0
 # A job that is out of time and cannot write its checkpoint is stopped without one after this.
 TIMEOUT_GRACE = 300.0
 
@@ -41,7 +41,7 @@ def halt(job: OpenJob, now: float, *, has_run: bool, closing: str | None) -> Hal
         over = row.seconds_run - row.timeout_from - timeout
         why = f"Ran past its timeout of {_duration(timeout)}; resume it to allow as much again"
         if not has_run and over < 0:
-            over = now - job.notes.since - max(timeout, LEAST_TIME_TO_START)
+            over = now - job.notes.since - max(timeout, MIN_TIME_TO_START)
             why = f"Did not start training within its timeout of {_duration(timeout)}"
         if over >= 0:
             stop: Stop = "checkpoint" if over < TIMEOUT_GRACE else "cancel"
@@ -110,15 +110,15 @@ def records_to_store(report: Report, now: float) -> tuple[Record, ...]:
 
 
 def after_loss(
-    job: OpenJob, now: float, halted: Halt | None, cause: str, *, blame: bool
+    job: OpenJob, now: float, halted: Halt | None, cause: str, *, counts: bool
 ) -> Transition:
-    """For a job whose supervisor is gone. Without `blame`, all of Ray went with it."""
+    """For a job whose supervisor is gone. `counts`: whether this loss adds toward MAX_LOSSES."""
     lost_at = job.notes.counted_at if job.row.state == State.RUNNING else job.notes.lost_at
-    job = OpenJob(job.row, replace(job.notes, losses=job.notes.losses + blame, lost_at=lost_at))
+    job = OpenJob(job.row, replace(job.notes, losses=job.notes.losses + counts, lost_at=lost_at))
     if halted and halted.state != State.QUEUED:
         return _ended(job, now, halted.state, halted.reason, {})
-    if job.notes.losses >= MOST_LOSSES:
-        why = f"Its supervisor was lost {MOST_LOSSES} times without a step being finished"
+    if job.notes.losses >= MAX_LOSSES:
+        why = f"Its supervisor was lost {MAX_LOSSES} times without a step being finished"
         error = f"{why}. The last time: {cause}"
         return _ended(job, now, State.FAILED, why, {"error": error})
     summary = cause.strip().partition("\n")[0].rstrip(".")

@@ -25,9 +25,9 @@ class LeaseLost(Exception):
 class Lease:
     """The right to act on a database's jobs. Every write checks it in the same transaction.
 
-    Machines' clocks are never compared: a lease has lapsed when one who stands by has itself seen
-    it go unrenewed for `seconds`. `server` names the home folder. A lock there keeps a server to
-    one controller, so a new one takes over from its predecessor at once.
+    Machines' clocks are never compared: a lease has lapsed when a standby controller has itself
+    seen it go unrenewed for `seconds`. `server` names the home folder. A lock there keeps a
+    server to one controller, so a new one takes over from its predecessor at once.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class Notes:
     requeue: str | None = None  # why it is being, or was, put back in the queue
     counted_at: float = 0  # `seconds_run` and `gpu_seconds` are counted up to this time
     losses: int = 0  # supervisors lost since the job last finished a step
-    lost_at: float | None = None  # the last word of a lost supervisor, until another one trains
+    lost_at: float | None = None  # when a lost supervisor last reported, until another one trains
 
     def column(self) -> dict[str, Any]:
         return asdict(self)

@@ -13,7 +13,7 @@ from surefoot.store.columns import storable
 from surefoot.store.metrics import latest_values, write_points
 from surefoot.store.tables import events, jobs, logs
 
-MAX_LINE = 16_384  # characters
+MAX_LINE = 16_384  # characters; only a backstop, since workers split lines at half of this
 _LINE_OVERHEAD = 64  # about what a row costs, so that empty lines count toward the cap too
 
 

@@ -1,7 +1,7 @@
 """What a user can ask of an existing job.
 
-An active job only has the wish noted, and the controller carries it out. Any other job changes at
-once. The controller starts a job under the same row lock, so one of the two always goes first.
+For an active job the request is only stored, and the controller carries it out. Any other job
+changes at once. The controller starts a job under the same row lock, so one of the two goes first.
 """
 
 import time
@@ -19,7 +19,7 @@ from surefoot.store.records import append_records
 def pause(connection: Connection, job_id: str, by: str) -> Job:
     job = get_job(connection, job_id, lock=True)
     if job.state in ACTIVE and job.wanted != Wanted.CANCELLED:
-        return _wish(connection, job, Wanted.PAUSED, f"{by} asked to pause the job.")
+        return _request(connection, job, Wanted.PAUSED, f"{by} asked to pause the job.")
     if job.state != State.QUEUED:
         raise _refusal(job, "paused")
     return change_state(connection, job_id, State.PAUSED, f"Paused by {by}", wanted=Wanted.PAUSED)
@@ -28,7 +28,7 @@ def pause(connection: Connection, job_id: str, by: str) -> Job:
 def cancel(connection: Connection, job_id: str, by: str) -> Job:
     job = get_job(connection, job_id, lock=True)
     if job.state in ACTIVE:
-        return _wish(connection, job, Wanted.CANCELLED, f"{by} asked to cancel the job.")
+        return _request(connection, job, Wanted.CANCELLED, f"{by} asked to cancel the job.")
     if job.state in FINISHED:
         raise _refusal(job, "cancelled")
     reason = f"Cancelled by {by}"
@@ -38,7 +38,7 @@ def cancel(connection: Connection, job_id: str, by: str) -> Job:
 def resume(connection: Connection, job_id: str, by: str) -> Job:
     job = get_job(connection, job_id, lock=True)
     if job.state in ACTIVE and job.wanted == Wanted.PAUSED:
-        return _wish(connection, job, Wanted.RUNNING, f"{by} took back the request to pause.")
+        return _request(connection, job, Wanted.RUNNING, f"{by} took back the request to pause.")
     if job.state not in (State.PAUSED, State.FAILED, State.CANCELLED):
         raise _refusal(job, "resumed")
     return change_state(
@@ -95,7 +95,7 @@ def delete(connection: Connection, job_id: str) -> None:
     delete_job(connection, job_id)
 
 
-def _wish(connection: Connection, job: Job, wanted: Wanted, message: str) -> Job:
+def _request(connection: Connection, job: Job, wanted: Wanted, message: str) -> Job:
     if job.wanted != wanted:
         update_job(connection, job.id, wanted=wanted)
         event = Event(time.time(), "requested", message, step=job.step, data={"wanted": wanted})

@@ -119,7 +119,7 @@ def claim(connection: Connection, sweep_id: str, version: int | None = None) -> 
 
 
 def set_standing(connection: Connection, sweep: Sweep, standing: Standing) -> None:
-    """For one who has claimed the sweep."""
+    """Call `claim` first, in the same transaction."""
     finished_at = None if standing.state == "running" else sweep.finished_at or time.time()
     values = {**standing._asdict(), "finished_at": finished_at}
     connection.execute(update(sweeps).where(sweeps.c.id == sweep.id).values(**values))

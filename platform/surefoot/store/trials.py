@@ -31,7 +31,7 @@ def read_trials(connection: Connection, sweep_id: str, *, curves: bool = False) 
 
 
 def observe(connection: Connection, sweep: Sweep) -> tuple[list[Trial], list[Trial]]:
-    """The trials as saved, and as their jobs are now. Those without news are the same objects.
+    """The trials as saved, and as their jobs are now. Unchanged ones are the same objects.
 
     They come with their curves only if some job has logged something since.
     """
@@ -43,26 +43,26 @@ def observe(connection: Connection, sweep: Sweep) -> tuple[list[Trial], list[Tri
         saved = read_trials(connection, sweep.id, curves=True)
     metric, now = sweep.search.metric, []
     for trial in saved:
-        news: dict[str, Any] = {}
+        changes: dict[str, Any] = {}
         if job := own.get(trial.job_id):
-            news = {name: getattr(job, name) for name in columns[1:-1]}
+            changes = {name: getattr(job, name) for name in columns[1:-1]}
             if job.state == State.CANCELLED and trial.stopped_for:
-                news.update(state="stopped", reason=trial.stopped_for)
+                changes.update(state="stopped", reason=trial.stopped_for)
             if job.metric_count != trial.points_seen:
-                news["points_seen"] = job.metric_count
+                changes["points_seen"] = job.metric_count
                 found = read_metrics(connection, job.id, [metric], after=trial.points_seen)
                 if metric in found:
                     curve = extended(trial.curve, found[metric][["step", "value"]].tolist())
-                    news.update(curve=curve, value=curve[-1][1])
+                    changes.update(curve=curve, value=curve[-1][1])
         elif not trial.ended:
-            news = {"state": "cancelled", "reason": "Its job was deleted"}
-        changed = any(getattr(trial, name) != value for name, value in news.items())
-        now.append(replace(trial, **news) if changed else trial)
+            changes = {"state": "cancelled", "reason": "Its job was deleted"}
+        changed = any(getattr(trial, name) != value for name, value in changes.items())
+        now.append(replace(trial, **changes) if changed else trial)
     return saved, now
 
 
 def save(connection: Connection, sweep_id: str, before: Trial, after: Trial) -> None:
-    """For one who has claimed the sweep."""
+    """Call `claim` first, in the same transaction."""
     changed = [name for name in _FIELDS if getattr(after, name) is not getattr(before, name)]
     if changed:
         own = update(trials).where(trials.c.sweep_id == sweep_id, trials.c.number == after.number)
@@ -70,7 +70,7 @@ def save(connection: Connection, sweep_id: str, before: Trial, after: Trial) -> 
 
 
 def stop(connection: Connection, sweep: Sweep, trial: Trial, why: str) -> None:
-    """Cancel a poor trial, unless it has just ended or a user has asked something of it."""
+    """Stop a trial early, unless it has just ended or a user has asked something of it."""
     assert trial.job_id
     job = get_job(connection, trial.job_id, lock=True)
     if job.state not in FINISHED and job.wanted == Wanted.RUNNING:

@@ -50,10 +50,10 @@ class Committer:
         self._launch = launch
         self._job = Storage(launch.storage_url).job(launch.job_id)
         self._token = secrets.token_hex(8)
-        self._sole_claimant = self._shut_out = False
+        self._sole_claimant = self._fenced_out = False
         self._wanted: m.Published | None = None
         self._published: m.Published | None = None
-        self._fenced_at = 0.0
+        self._checked_at = 0.0
         self._queued = 0
         self._newest = ""
         self._invalid: list[tuple[str, str]] = []
@@ -64,7 +64,7 @@ class Committer:
     @property
     def settled(self) -> bool:
         """Everything is stored, and every result has been taken."""
-        published = self._shut_out or self._published is self._wanted
+        published = self._fenced_out or self._published is self._wanted
         return published and not self._tasks.unfinished_tasks and self.results.empty()
 
     def commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
@@ -105,18 +105,18 @@ class Committer:
         self.working_since = None
 
     def _may_write(self) -> bool:
-        """The fence: each attempt leaves its number, and gives way to any higher one."""
-        if self._shut_out:
+        """The fence: each attempt stores its number, and stops once it sees a higher one."""
+        if self._fenced_out:
             return False
         job, mine = self._job, f"{self._launch.attempt:05}"
         if not self.claimed and (refusal := self._claim(mine)):
-            return self._shut(refusal)
+            return self._fence_out(refusal)
         attempts = job.names("attempts")
         if later := [int(name) for name in attempts if name.isdigit() and name > mine]:
-            return self._shut(Superseded(max(later)))
+            return self._fence_out(Superseded(max(later)))
         if mine not in attempts:  # writing would only fill the folder under a lost mount
             raise FileNotFoundError(f"the job's files are no longer at {job.url}")
-        self._fenced_at = time.monotonic()
+        self._checked_at = time.monotonic()
         return True
 
     def _claim(self, mine: str) -> Superseded | Unshared | None:
@@ -137,15 +137,15 @@ class Committer:
         self.claimed = True
         return None
 
-    def _shut(self, why: Superseded | Unshared) -> bool:
+    def _fence_out(self, why: Superseded | Unshared) -> bool:
         self.results.put(why)
-        self._shut_out = True
+        self._fenced_out = True
         return False
 
     def _try_publishing(self) -> None:
         wanted = self._wanted
         try:
-            due = not self.claimed or time.monotonic() - self._fenced_at >= _FENCE_EVERY
+            due = not self.claimed or time.monotonic() - self._checked_at >= _FENCE_EVERY
             if (due or wanted is not self._published) and self._may_write():
                 if wanted is not None and wanted is not self._published:
                     catalog.write_artifacts(self._job, wanted.artifacts)
@@ -155,7 +155,8 @@ class Committer:
 
     def _commit(self, number: int, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
         manifest = saved.manifest
-        # A former leader's may be pruned already, and one with enough behind it soon would be.
+        # Skip a former leader's checkpoint, which may be pruned already, and one with `keep` newer
+        # ones queued behind it, which soon would be.
         outnumbered = self._queued - number >= self._launch.spec.checkpoint.keep
         if (manifest.name < self._newest or outnumbered) and saved.asked is None:
             return

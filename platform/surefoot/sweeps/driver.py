@@ -1,4 +1,4 @@
-"""Driving sweeps: watch the trials, stop the poor ones, and launch the next.
+"""Driving sweeps: watch the trials, stop the worst early, and launch the next.
 
 Every server does this for every sweep, and keeps nothing between turns. Optuna and storage are
 only called between transactions. The same thread removes the files that interrupted uploads and
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 INTERVAL = 0.5
 TIDY_EVERY = 600.0
-_HELD_UP = "Cannot launch its next trial"
+_CANNOT_LAUNCH = "Cannot launch its next trial"
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _drive(service: Backend, stop: threading.Event) -> None:
     logged: dict[str, str] = {}
 
     @contextmanager
-    def surviving(task: str) -> Iterator[None]:
+    def logging_errors(task: str) -> Iterator[None]:
         try:
             yield
             logged.pop(task, None)
@@ -58,15 +58,15 @@ def _drive(service: Backend, stop: threading.Event) -> None:
     while not stop.wait(0 if launched else INTERVAL):
         if time.monotonic() >= tidy_at:
             tidy_at = time.monotonic() + TIDY_EVERY
-            with surviving("remove unfinished uploads"):
+            with logging_errors("remove unfinished uploads"):
                 drafts.tidy(service)
-            with surviving("remove the files of deleted jobs"):
+            with logging_errors("remove the files of deleted jobs"):
                 deletions.tidy(service)
         busy, launched = [], False
-        with surviving("list the sweeps"), service.database.read() as connection:
+        with logging_errors("list the sweeps"), service.database.read() as connection:
             busy = sweeps.busy_sweeps(connection)
         for sweep_id in busy:
-            with surviving(f"advance sweep {sweep_id}"):
+            with logging_errors(f"advance sweep {sweep_id}"):
                 launched |= not stop.is_set() and advance(service, sweep_id)
 
 
@@ -77,18 +77,18 @@ def advance(service: Backend, sweep_id: str) -> bool:
         saved, now = trials.observe(connection, sweep)
     before = Standing(sweep.state, sweep.reason)
     after = standing(sweep.search, now)
-    # A finished sweep's verdict follows a trial that was resumed by hand, but it launches no more.
+    # A finished sweep's result follows a trial that was resumed by hand, but it launches no more.
     if before.state == "cancelled" or (before.state != "running" and after.state == "running"):
         after = before
     wants_more = after.state == "running" and has_room(sweep.search, now)
-    if wants_more and before.reason.startswith(_HELD_UP):
+    if wants_more and before.reason.startswith(_CANNOT_LAUNCH):
         after = before
     if after != before or any(old is not new for old, new in zip(saved, now, strict=True)):
-        poor = _poor(sweep, now) if after.state == "running" else []
+        to_stop = _to_stop_early(sweep, now) if after.state == "running" else []
         with service.database.write() as connection:
             if not sweeps.claim(connection, sweep_id, sweep.version):
                 return False
-            for trial, why in poor:
+            for trial, why in to_stop:
                 trials.stop(connection, sweep, trial, why)
             for old, new in zip(saved, now, strict=True):
                 trials.save(connection, sweep_id, old, new)
@@ -98,12 +98,12 @@ def advance(service: Backend, sweep_id: str) -> bool:
     return wants_more and _launch(service, sweep, now)
 
 
-def _poor(sweep: sweeps.Sweep, now: list[Trial]) -> list[tuple[Trial, str]]:
+def _to_stop_early(sweep: sweeps.Sweep, now: list[Trial]) -> list[tuple[Trial, str]]:
     from surefoot.sweeps.tuner import why_poor  # Optuna is slow to load, and many never need it
 
     # One that a user resumed after it was stopped is left to finish.
-    open_to_it = [trial for trial in now if trial.state == "running" and not trial.stopped_for]
-    return [(trial, why) for trial in open_to_it if (why := why_poor(sweep.search, trial, now))]
+    eligible = [trial for trial in now if trial.state == "running" and not trial.stopped_for]
+    return [(trial, why) for trial in eligible if (why := why_poor(sweep.search, trial, now))]
 
 
 def _launch(service: Backend, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
@@ -113,11 +113,13 @@ def _launch(service: Backend, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
     with ExitStack() as stack:
         try:
             trial = Trial(len(now), job_id, suggest(sweep.search, sweep.spec.seed, now))
-            _lay_out(service, sweep, stack.enter_context(drafts.drafting(service, "jobs", job_id)))
+            _fill_trial_folder(
+                service, sweep, stack.enter_context(drafts.drafting(service, "jobs", job_id))
+            )
         except Exception as error:
             with service.database.write() as connection:
                 if sweeps.claim(connection, sweep.id, sweep.version):
-                    why = f"{_HELD_UP}, and keeps trying: {type(error).__name__}: {error}"
+                    why = f"{_CANNOT_LAUNCH}, and keeps trying: {type(error).__name__}: {error}"
                     sweeps.set_standing(connection, sweep, Standing("running", why))
             raise
         with service.database.write() as connection:
@@ -126,7 +128,7 @@ def _launch(service: Backend, sweep: sweeps.Sweep, now: list[Trial]) -> bool:
     return launched
 
 
-def _lay_out(service: Backend, sweep: sweeps.Sweep, trial: Storage) -> None:
+def _fill_trial_folder(service: Backend, sweep: sweeps.Sweep, trial: Storage) -> None:
     """A trial reads the sweep's code and checkpoint, but its output files become its own."""
     shared = service.storage.within(f"sweeps/{sweep.id}")  # laid out like a job's folder
     if not shared.exists(catalog.CODE):

@@ -1,4 +1,4 @@
-"""How a sweep stands, given its trials."""
+"""A sweep's state and its reason, given its trials."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from surefoot.sweeps.trials import Trial, best_of
 SweepState = Literal["running", "succeeded", "failed", "cancelled"]
 
 # So many may fail before any has a value. A broken script should not be run a thousand times.
-MOST_EARLY_FAILURES = 5
+MAX_EARLY_FAILURES = 5
 
 
 class Standing(NamedTuple):
@@ -29,8 +29,8 @@ def standing(search: Search, trials: Sequence[Trial]) -> Standing:
                 "Set search.metric to a name that the script gives to log()",
             )
         # One that is training has got past whatever the others died of, such as lack of memory.
-        hope = any(trial.step and not trial.ended for trial in trials)
-        if len(failed) >= MOST_EARLY_FAILURES and not hope:
+        one_trains = any(trial.step and not trial.ended for trial in trials)
+        if len(failed) >= MAX_EARLY_FAILURES and not one_trains:
             why = f"{len(failed)} trials failed before any had logged {search.metric}"
             return Standing("failed", why + last_failure)
     if len(ended) < search.total_trials:

@@ -11,7 +11,7 @@ from surefoot.jobs.search import Search
 
 MAX_CURVE = 256
 
-# A job's state; or "stopped", for one that the sweep cancelled as poor.
+# A job's state; or "stopped", for one that the sweep stopped early.
 TrialState = Literal[
     "queued", "starting", "running", "paused", "succeeded", "failed", "cancelled", "stopped"
 ]
@@ -34,7 +34,7 @@ class Trial:
     value: float | None = None  # the metric's last
     curve: Curve = ()
     points_seen: int = 0  # the job's `metric_count` that `curve` is up to date with
-    stopped_for: str | None = None  # why the sweep found it poor
+    stopped_for: str | None = None  # why the sweep stopped it early
     interrupted: bool = False  # it was cancelled with the sweep, and is resumed with it
 
     @property

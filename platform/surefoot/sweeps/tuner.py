@@ -26,7 +26,7 @@ from surefoot.sweeps.trials import Trial
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
-_MOST_REDRAWS = 5000
+_MAX_REDRAWS = 5000
 _NEARLY_DONE = 0.9  # to stop a trial after this would save little, and lose its files
 
 
@@ -37,9 +37,9 @@ def suggest(search: Search, seed: int, trials: Sequence[Trial]) -> dict[str, Any
     study = optuna.create_study(
         direction=search.goal, sampler=_sampler(search, seed % 2**32, own_seed)
     )
-    study.add_trials([_told(search, space, trial) for trial in trials])
+    study.add_trials([_as_optuna_trial(search, space, trial) for trial in trials])
     tried = {canonical(trial.params) for trial in trials}
-    for redraw in range(_MOST_REDRAWS):
+    for redraw in range(_MAX_REDRAWS):
         asked = study.ask(space).params
         params = {name: _value(search.params[name], asked[name]) for name in space}
         if canonical(params) not in tried:
@@ -50,7 +50,7 @@ def suggest(search: Search, seed: int, trials: Sequence[Trial]) -> dict[str, Any
 
 
 def why_poor(search: Search, trial: Trial, trials: Sequence[Trial]) -> str | None:
-    """Compares a trial with all others that got as far, whether or not they have ended."""
+    """Why to stop a trial early, if so. It is compared with all that got as far, ended or not."""
     rule, total = search.early_stopping, trial.total_steps
     if rule is None or not trial.curve or (total and trial.step >= _NEARLY_DONE * total):
         return None
@@ -67,9 +67,9 @@ def why_poor(search: Search, trial: Trial, trials: Sequence[Trial]) -> str | Non
     pruner = optuna.pruners.PercentilePruner(100 * rule.keep, n_startup_trials=0)
     study = optuna.create_study(direction=search.goal, sampler=RandomSampler(0), pruner=pruner)
     study.add_trials([create_trial(value=v, intermediate_values={0: v}) for v in others])
-    judged = study.ask()
-    judged.report(best, 0)
-    if not judged.should_prune():
+    candidate = study.ask()
+    candidate.report(best, 0)
+    if not candidate.should_prune():
         return None
     return (
         f"Stopped early: by step {step} its best {search.metric}, {best:.5g}, was not within the "
@@ -87,7 +87,7 @@ def _sampler(search: Search, seed: int, own_seed: int) -> BaseSampler:
         return RandomSampler(own_seed)
     if search.method == "tpe":
         at_random = max(5, min(10, search.total_trials // 4))
-        # With the liar, trials that run at once keep away from each other.
+        # `constant_liar` keeps trials that run at once from getting similar params.
         return TPESampler(seed=own_seed, n_startup_trials=at_random, constant_liar=True)
     grid = {}
     for name, dimension in search.params.items():
@@ -99,7 +99,9 @@ def _sampler(search: Search, seed: int, own_seed: int) -> BaseSampler:
     return GridSampler(grid, seed)
 
 
-def _told(search: Search, space: Mapping[str, BaseDistribution], trial: Trial) -> FrozenTrial:
+def _as_optuna_trial(
+    search: Search, space: Mapping[str, BaseDistribution], trial: Trial
+) -> FrozenTrial:
     params = {name: _internal(search.params[name], trial.params[name]) for name in space}
     known: dict[str, Any] = {"params": params, "distributions": dict(space)}
     if not trial.ended:

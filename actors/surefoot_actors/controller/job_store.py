@@ -25,7 +25,7 @@ from surefoot_actors.controller.transitions import Transition, sentences
 log = logging.getLogger(__name__)
 
 
-class Ledger:
+class JobStore:
     """`jobs` holds every queued or active job, as last read or written."""
 
     def __init__(self, database: Database, lease: Lease, settings: ServerSettings) -> None:
@@ -68,7 +68,7 @@ class Ledger:
                 if notes.lost_at is not None:
                     launch = replace(launch, lost=(max(0, now - notes.lost_at), job.row.step))
             job = control.read_job(connection, job_id)
-        self._remember(job_id, job)
+        self._cache(job_id, job)
         return launch
 
     def reallocate(self, job: OpenJob, allocation: Allocation) -> None:
@@ -84,23 +84,23 @@ class Ledger:
             message = f"The scheduler {change}. {allocation.reason}"
         data = {"workers": after, "nodes": allocation.nodes}
         event = Event(time.time(), "scheduled", message, step=job.row.step, data=data)
-        self.settle(
+        self.record(
             job.row.id,
             job.row.attempt,
             lambda now: Transition(now.row.state, now.row.reason, {"notes": notes.column()}),
             [event],
         )
 
-    def settle(
+    def record(
         self,
         job_id: str,
         attempt: int,
         decide: Callable[[OpenJob], Transition | None],
         records: Sequence[Record] = (),
     ) -> None:
-        """Store the records together with the transition on an attempt, or neither."""
+        """Store an attempt's records and its job's transition together, or neither."""
         try:
-            self._settle(job_id, attempt, decide, records)
+            self._record(job_id, attempt, decide, records)
         except (*OUTAGES, LeaseLost):
             raise
         except Exception as error:
@@ -108,14 +108,14 @@ class Ledger:
             log.exception("Could not store the records of job %s", job_id)
             lost = f"{count(len(records), 'record')} of logs and metrics could not be stored"
             warning = Event(time.time(), "warning", f"{lost}: {type(error).__name__}.")
-            self._settle(job_id, attempt, decide, [warning])
+            self._record(job_id, attempt, decide, [warning])
 
     def explain_waiting(self, allocations: Mapping[str, Allocation]) -> None:
         reasons = {}
         for job_id, allocation in allocations.items():
             job = self.jobs.get(job_id)
             if job and job.row.state == State.QUEUED and not allocation.nodes:
-                # Why it was put back is old news once its owner has paused and resumed it.
+                # Why it was requeued no longer applies once its owner has paused and resumed it.
                 put_back = job.notes.requeue if job.notes.since > job.row.queued_at else None
                 reason = sentences(put_back, allocation.reason)
                 if reason != job.row.reason:
@@ -137,7 +137,7 @@ class Ledger:
         with self._lease.write() as connection:
             write_snapshot(connection, view)
 
-    def _settle(
+    def _record(
         self,
         job_id: str,
         attempt: int,
@@ -150,18 +150,18 @@ class Ledger:
             if job and current and (transition := decide(job)):
                 cap = self._settings.max_log_bytes
                 append_records(connection, job_id, records, max_log_bytes=cap)
-                _carry_out(connection, job, transition)
+                _apply(connection, job, transition)
                 job = control.read_job(connection, job_id)
-        self._remember(job_id, job)
+        self._cache(job_id, job)
 
-    def _remember(self, job_id: str, job: OpenJob | None) -> None:
+    def _cache(self, job_id: str, job: OpenJob | None) -> None:
         if job:
             self.jobs[job_id] = job
         else:
             self.jobs.pop(job_id, None)
 
 
-def _carry_out(connection: Connection, job: OpenJob, transition: Transition) -> None:
+def _apply(connection: Connection, job: OpenJob, transition: Transition) -> None:
     if transition.state == job.row.state:
         update_job(connection, job.row.id, reason=transition.reason, **transition.columns)
     else:

@@ -13,29 +13,29 @@ import psutil
 log = logging.getLogger(__name__)
 
 
-class Watch:
+class Watchdog:
     """`trouble` is asked once a second, and says why the controller cannot go on."""
 
-    def __init__(self, line: socket.socket) -> None:
+    def __init__(self, server_socket: socket.socket) -> None:
         self.trouble: Callable[[], str | None] = lambda: None
         self.explain: Callable[[str], None] = lambda reason: None
         self.clean_up: Callable[[], None] = lambda: None
-        self.news = threading.Event()  # whoever has some for the loop sets it
-        self._line = line
-        for task in (self._beat, self._listen):
-            threading.Thread(target=task, name="watch", daemon=True).start()
+        self.wake = threading.Event()  # set it to have the loop begin its next turn now
+        self._server_socket = server_socket
+        for task in (self._heartbeat, self._listen):
+            threading.Thread(target=task, name="watchdog", daemon=True).start()
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         while not (trouble := self.trouble()):
             with suppress(OSError):
-                self._line.send(b".")
+                self._server_socket.send(b".")
             time.sleep(1)
         self._end(trouble)
 
     def _listen(self) -> None:
         with suppress(OSError):
-            while self._line.recv(4096):
-                self.news.set()
+            while self._server_socket.recv(4096):
+                self.wake.set()
         self._end(None)
 
     def _end(self, trouble: str | None) -> None:
