@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,22 +25,18 @@ _templates = Environment(
 
 @functools.cache
 def _files() -> tuple[str, dict[str, Path]]:
-    """An edition that changes with any of the files, so that browsers may keep them for good."""
-    own = sorted(path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES)
-    digest = hashlib.sha256(b"".join([version("plotly").encode(), *map(Path.read_bytes, own)]))
-    package = find_spec("plotly")  # found but not imported: only its script is needed
-    assert package and package.origin
-    plotly = Path(package.origin).with_name("package_data") / "plotly.min.js"
-    files = {path.relative_to(_STATIC).as_posix(): path for path in own}
-    return digest.hexdigest()[:12], {**files, plotly.name: plotly}
+    """A hash of all static files, and each by name. URLs hold the hash, so they can be cached."""
+    paths = sorted(path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES)
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, paths)))
+    return digest.hexdigest()[:12], {path.relative_to(_STATIC).as_posix(): path for path in paths}
 
 
-@router.get(STATIC_PREFIX + "{edition}/{name:path}")
-def static_file(edition: str, name: str) -> FileResponse:
+@router.get(STATIC_PREFIX + "{version}/{name:path}")
+def static_file(version: str, name: str) -> FileResponse:
     current, files = _files()
     if name not in files:
         raise HTTPException(404, "The dashboard has no such file.")
-    keep = "public, max-age=31536000, immutable" if edition == current else "no-store"
+    keep = "public, max-age=31536000, immutable" if version == current else "no-store"
     media_type = _MEDIA_TYPES[files[name].suffix]
     return FileResponse(files[name], headers={"Cache-Control": keep}, media_type=media_type)
 

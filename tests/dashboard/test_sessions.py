@@ -79,7 +79,7 @@ def test_every_response_carries_the_policy_and_only_listed_files_are_served(api)
     stranger = api.client()
     static = re.search(r"/static/\w+", stranger.get(f"{api.url}/signin").text)[0]
     expected = {"/signin": 200, "/docs": 200, "/": 303, "/api/v1/jobs": 401}
-    expected |= {f"{static}/plotly.min.js": 200, f"{static}/%2e%2e/pages.py": 404}
+    expected |= {f"{static}/vendor/plotly-basic.min.js": 200, f"{static}/%2e%2e/pages.py": 404}
     for path, status in expected.items():
         response = stranger.get(api.url + path)
         policy = response.headers["content-security-policy"].split("; ")
@@ -92,5 +92,6 @@ def test_the_wheel_holds_every_template_and_script(tmp_path):
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     source = ROOT / "dashboard"
     files = [p for p in source.rglob("*") if p.suffix in (".html", ".js", ".css", ".svg")]
+    files.append(source / "surefoot_dashboard/static/vendor/plotly.LICENSE")
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert files and {p.relative_to(source).as_posix() for p in files} <= set(wheel.namelist())

@@ -1,4 +1,4 @@
-// The one module that talks to plotly.js.
+// The one module that talks to plotly.js. Its basic bundle has only scatter, bar and pie traces.
 
 import { h, render } from "../lib/dom.js";
 
@@ -18,7 +18,8 @@ let loading;
 export function plotly() {
   loading ??= new Promise((resolve) => {
     const load = () => {
-      const script = h("script", { src: new URL("../plotly.min.js", import.meta.url) });
+      const src = new URL("../vendor/plotly-basic.min.js", import.meta.url);
+      const script = h("script", { src });
       script.onload = () => resolve(globalThis.Plotly);
       script.onerror = () => setTimeout(load, 2000);
       document.head.append(script);
