@@ -37,8 +37,7 @@ def worker_environment(launch: Launch, python: Path | None = None) -> dict[str, 
         environment["py_executable"] = shlex.quote(str(python))
         environment["env_vars"]["PATH"] = f"{python.parent}:${{PATH}}"  # which Ray fills in
     elif (
-        sys.platform == "linux"
-        and spec.kind == "surefoot"
+        spec.kind == "surefoot"
         and not early
         and not any(name.startswith(_READ_ON_IMPORT) for name in spec.env)
     ):
