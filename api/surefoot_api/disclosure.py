@@ -7,6 +7,7 @@ from surefoot import credentials
 from surefoot.jobs.spec import JobSpec
 from surefoot.store.jobs import Job
 from surefoot.store.tokens import Identity, Role
+from surefoot.text import valid_unicode
 from surefoot_api.service import Service
 
 _CHUNK = 4 << 20
@@ -33,7 +34,7 @@ def secrets_of(service: Service, job: Job) -> list[bytes]:
         secrets = list(service.vault.read(connection, job.id).values())
     secrets += [*job.spec.credentials, *credentials.in_environment(os.environ)]
     forms = credentials.spellings(secrets)
-    return [form.encode(kind, "replace") for form in forms for kind in ("utf-8", "utf-16-le")]
+    return [valid_unicode(form).encode(kind) for form in forms for kind in ("utf-8", "utf-16-le")]
 
 
 def holds_any(file: BinaryIO, size: int, secrets: list[bytes]) -> bool:

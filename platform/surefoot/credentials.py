@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
+from surefoot.text import valid_unicode
+
 MASK = "***"
 
 _NAMED = re.compile(
@@ -61,7 +63,7 @@ def spellings(secrets: Iterable[str]) -> list[str]:
             line,
             repr(line)[1:-1],
             json.dumps(line)[1:-1],
-            quote(line, safe="", errors="replace"),
+            quote(valid_unicode(line), safe=""),
         )
     }
     return sorted(forms, key=len, reverse=True)

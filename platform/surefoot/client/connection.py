@@ -14,6 +14,7 @@ import httpx2
 
 from surefoot.client.errors import ApiError, ClientError, Unreachable
 from surefoot.home import TOKEN_FILE, URL_FILE, find_home
+from surefoot.text import valid_unicode
 
 log = logging.getLogger("surefoot.client")
 
@@ -144,7 +145,7 @@ def segment(text: str) -> str:
     """As one part of a URL's path."""
     if not text:
         raise ClientError("The name or id is empty.")
-    return quote(text, safe="", errors="replace").replace(".", "%2E")  # ".." would be resolved
+    return quote(valid_unicode(text), safe="").replace(".", "%2E")  # ".." would be resolved
 
 
 class Outage:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from surefoot.text import valid_unicode
+
 _ROOM = 60_000  # bytes: a zip's comment may have 64 KiB
 
 
@@ -36,7 +38,7 @@ class LeftOut:
         kept: dict[str, str] = {}
         room = _ROOM
         for name in sorted(places, key=places.__getitem__):
-            entry = {name.encode(errors="replace").decode(): self.reasons[name]}
+            entry = {valid_unicode(name): self.reasons[name]}
             if (room := room - len(json.dumps(entry))) > 0:
                 kept |= entry
         return json.dumps(kept).encode() if kept else b""

@@ -14,6 +14,7 @@ from surefoot.jobs.overrides import Overrides, apply
 from surefoot.jobs.search import EarlyStopping, Range, Search
 from surefoot.jobs.section import Section
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, StartFrom, Workers
+from surefoot.text import valid_unicode
 
 _MOST_PROBLEMS = 20
 _SECTIONS: dict[document.Path, type[Section]] = {
@@ -39,10 +40,7 @@ class SpecError(ValueError):
     def __init__(self, *problems: Problem) -> None:
         super().__init__(*problems)
         # What is quoted from the input may hold half a surrogate pair, which cannot be sent on.
-        self.problems = [
-            Problem(*(part.encode(errors="replace").decode() for part in problem))
-            for problem in problems
-        ]
+        self.problems = [Problem(*map(valid_unicode, problem)) for problem in problems]
 
     def __str__(self) -> str:
         return "\n".join(f"{field}: {message}" for field, message in self.problems)
@@ -87,7 +85,7 @@ def revalidate(data: Mapping[str, Any]) -> JobSpec:
 
 
 def _check_size(text: str | bytes, when: str = "") -> None:
-    if len(text if isinstance(text, bytes) else text.encode(errors="replace")) > MAX_SPEC_BYTES:
+    if len(text if isinstance(text, bytes) else valid_unicode(text).encode()) > MAX_SPEC_BYTES:
         raise SpecError(Problem("spec", f"is larger than {MAX_SPEC_BYTES // 1024} KiB{when}"))
 
 

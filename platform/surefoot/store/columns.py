@@ -5,10 +5,12 @@ from typing import Any
 
 from sqlalchemy import Dialect, Text, TypeDecorator
 
+from surefoot.text import valid_unicode
+
 
 def storable(text: str) -> str:
     """PostgreSQL refuses NUL, and both databases refuse half a surrogate pair."""
-    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+    return valid_unicode(text).replace("\0", "\ufffd")
 
 
 class AnyText(TypeDecorator[str]):
