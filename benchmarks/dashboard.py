@@ -6,7 +6,6 @@ API on SQLite, and the browser is Chromium. Run it as `python benchmarks/dashboa
 
 import argparse
 import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -14,14 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from surefoot.jobs.parsing import parse_spec
 from surefoot.protocol.reports import Event, MetricPoint
 from surefoot.store.jobs import create_job
 from surefoot_dashboard.sign_in_url import sign_in_link
-from tests.support.browser import chromium
-from tests.support.service import Api
+from surefoot_harness.api_server import ApiServer
+from surefoot_harness.browser import chromium
 
 # Resolves with the time since the navigation began, at the frame after the last selector matches.
 OPENED = """async (selectors) => {
@@ -34,7 +31,9 @@ OPENED = """async (selectors) => {
 
 
 def add_job(api, points):
-    job, began = api.submit(), time.time() - points / 10
+    form, files = {"spec": "entrypoint: train.py"}, {"code": ("train.py", b"pass")}
+    job = api.http.post("/jobs", data=form, files=files).raise_for_status().json()["id"]
+    began = time.time() - points / 10
     values = np.exp(-np.linspace(0, 3, points)) + np.random.default_rng(0).normal(0, 0.02, points)
     api.move(job, "running", step=points, started_at=began)
     api.record(job, [Event(began, "worker_joined", "Worker w1 joined.", "w1")])
@@ -86,15 +85,15 @@ def main():
     quick = parser.parse_args().quick
     repeats, shrink = (1, 10) if quick else (5, 1)
     print(f"{'':<20}{'request':>11}{'response':>11}{'first visit':>13}{'later visits':>14}")
-    with chromium(patience=300) as browser:
+    with chromium(timeout=300) as browser:
         for points in (100_000 // shrink, 1_000_000 // shrink):
-            with tempfile.TemporaryDirectory() as home, Api(Path(home)) as api:
+            with tempfile.TemporaryDirectory() as home, ApiServer(Path(home)) as api:
                 job = add_job(api, points)
                 route = f"/jobs/{job}/metrics/curves?name=loss"
                 drawn = ["#timeline .js-line", "[data-metric=loss] .js-line"]
                 report(f"{points:,} points", api, browser, repeats, route, f"/jobs/{job}", drawn)
         for count in (1000 // shrink, 10_000 // shrink):
-            with tempfile.TemporaryDirectory() as home, Api(Path(home)) as api:
+            with tempfile.TemporaryDirectory() as home, ApiServer(Path(home)) as api:
                 add_jobs(api, count)
                 measure = partial(report, api=api, browser=browser, repeats=repeats)
                 listed = ["#jobs tbody tr"]

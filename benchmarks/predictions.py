@@ -10,14 +10,11 @@ Run: python benchmarks/predictions.py [--quick]
 import argparse
 import os
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from tests.support.clusters import Server
+from surefoot_harness.server import Server
 
 SCRIPT = """
 import time, torch, surefoot

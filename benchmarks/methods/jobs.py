@@ -2,10 +2,15 @@
 
 import argparse
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
-from tests.support.jobs import run
+from surefoot.checkpoints import catalog
+from surefoot.jobs.spec import JobSpec
+from surefoot.local_runner.runner import LocalRunner
+from surefoot.protocol.reports import Launch, MetricPoint
+from surefoot.storage import Storage
 
 _HERE = Path(__file__).parent
 FASHION = "/usr/share/datasets/fashion-mnist"
@@ -19,8 +24,16 @@ def is_quick(description: str | None) -> bool:
 
 def metrics(script: str, workers: int, names: list[str], **spec: Any) -> list[dict[int, float]]:
     """Run one of the scripts, and return these series by step."""
-    text = (_HERE / "scripts" / script).read_text()
-    files = {"work.py": (_HERE.parent / "peers" / "scripts" / "work.py").read_text()}
+    spec |= {"entrypoint": script, "workers": workers, "resources": {"cpu": 1, "gpu": 0}}
     with tempfile.TemporaryDirectory() as folder:
-        job = run(Path(folder), text, workers, files=files, patience=None, **spec)
-    return [job.metric(name) for name in names]
+        job = Storage(folder).job("job")
+        with job.create(catalog.CODE) as file, zipfile.ZipFile(file, "w") as code:
+            code.write(_HERE / "scripts" / script, script)
+            code.write(_HERE.parent / "peers" / "scripts" / "work.py", "work.py")
+        env = {"SHARED_FOLDER": folder}
+        launch = Launch("job", 1, JobSpec.model_validate(spec), folder, f"{folder}/cache", {}, env)
+        with LocalRunner(launch, workers) as runner:
+            if (report := runner.finish()).phase != "succeeded":
+                raise SystemExit(f"{script} failed: {report.error or report.reason}")
+    points = [record for record in runner.records if isinstance(record, MetricPoint)]
+    return [{point.step: point.value for point in points if point.name == name} for name in names]

@@ -17,7 +17,9 @@ from benchmarks.peers.environments import python_of
 from benchmarks.peers.runs import Plan, Run, signal_all
 from surefoot.jobs.states import FINISHED
 from surefoot_actors.loopback import loopback_env
-from tests.support.clusters import Server, alive, clean_env, free_port, session_members, until
+from surefoot_harness.ray_cluster import alive, clean_env, free_port, session_members
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 
 SCRIPTS = Path(__file__).with_name("scripts")
 

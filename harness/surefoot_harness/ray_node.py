@@ -1,4 +1,4 @@
-"""One Ray node, which lives until its standard input closes. `nodes.NodeProcess` runs it."""
+"""One Ray node, which lives until its standard input closes. `NodeProcess` runs it."""
 
 import json
 import sys

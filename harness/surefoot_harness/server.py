@@ -1,32 +1,24 @@
-"""Real Ray clusters and real servers on loopback, each node and server a process of its own.
-
-The test's process never starts Ray. A driver of its own is a subprocess with `cluster.env`.
-"""
+"""A real `surefoot server` on loopback, as a subprocess. This process never starts Ray."""
 
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any, Self
 
 import httpx2
 import psutil
 
-from surefoot import Client
-from surefoot_harness.ray_cluster import (  # noqa: F401  (tests import these from here)
-    NodeProcess,
-    RayCluster,
-    alive,
-    clean_env,
-    end_session,
-    free_port,
-    session_members,
-    signal_session,
-)
-from tests.support.waiting import until
+from surefoot.client.client import Client, JobRef
+from surefoot_harness.ray_cluster import Env, RayCluster, alive, clean_env, end_session, free_port
+from surefoot_harness.waiting import until
+
+Json = dict[str, Any]
 
 
 class Server:
@@ -35,7 +27,17 @@ class Server:
     As a context manager it starts, waits until it is ready, and in the end leaves no process.
     """
 
-    def __init__(self, home, *flags, cluster=None, env=None):
+    # Both are set by `start`.
+    process: subprocess.Popen[bytes]
+    client: Client
+
+    def __init__(
+        self,
+        home: Path | str,
+        *flags: object,
+        cluster: RayCluster | None = None,
+        env: Env | None = None,
+    ) -> None:
         self.home, self.port = Path(home), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         joining = ["--ray-address", cluster.address] if cluster else []
@@ -45,9 +47,8 @@ class Server:
         self.home.parent.mkdir(parents=True, exist_ok=True)
         self._log = self.home.with_name(f"{self.home.name}.log")
         self._http = httpx2.Client(base_url=self.url, trust_env=False)
-        self.process = self.client = None
 
-    def start(self, ready=True):
+    def start(self, ready: bool = True) -> Self:
         """With `ready`, returns once a controller has looked at the cluster since this call."""
         began = time.time()
         with self._log.open("a") as log:
@@ -58,43 +59,47 @@ class Server:
             lambda: self.process.poll() is not None or self._answers("/healthz"), describe=self.log
         )
         assert self.process.poll() is None, self.log()
-        self.client = self.client or Client(self.url, (self.home / "token").read_text().strip())
+        if not hasattr(self, "client"):
+            self.client = Client(self.url, (self.home / "token").read_text().strip())
         if ready:
-            until(lambda: self._answers("/readyz") and self._looked_at() > began, describe=self.log)
+            until(
+                lambda: self._answers("/readyz") and self._snapshot_time() > began,
+                describe=self.log,
+            )
         return self
 
-    def stop(self, number=signal.SIGTERM):
+    def stop(self, number: int = signal.SIGTERM) -> int:
         """Returns the exit status."""
         self.process.send_signal(number)
         return self.process.wait(120)
 
-    def controller(self):
+    def controller(self) -> psutil.Process:
         """Its process, whose id is also the session of every process of embedded Ray."""
         children = psutil.Process(self.process.pid).children
         return until(lambda: [child for child in children() if alive(child.pid)])[0]
 
-    def log(self):
+    def log(self) -> str:
         return self._log.read_text()
 
-    def until(self, job, condition, timeout=90):
+    def until(self, job: JobRef, condition: Callable[[Json], object], timeout: float = 90) -> Json:
         """The job, once it meets the condition. Fails at once if it finishes without doing so."""
 
-        def check():
+        def check() -> Json | None:
             found = self.client.job(job)
             met = condition(found)
             assert met or not found["finished_at"], self.describe(job)
-            return met and found
+            return found if met else None
 
         return until(check, timeout, lambda: self.describe(job))
 
-    def describe(self, job):
+    def describe(self, job: JobRef) -> str:
         found = self.client.job(job)
         events = [event["message"] for event in self.client.events(job)]
         lines = [f"{line['worker']}: {line['text']}" for line in self.client.logs(job, tail=20)]
         return "\n".join([str(found), *events, *lines, self.log()[-4000:]])
 
-    def close(self):
-        if self.process and self.process.poll() is None:
+    def close(self) -> None:
+        if hasattr(self, "process") and self.process.poll() is None:
             self.process.send_signal(signal.SIGSTOP)
             controllers = psutil.Process(self.process.pid).children()
             self.stop(signal.SIGKILL)
@@ -103,24 +108,24 @@ class Server:
         scratch = self.home / "ray" / "scratch"
         if scratch.is_symlink():
             shutil.rmtree(scratch.readlink(), ignore_errors=True)
-        if self.client:
+        if hasattr(self, "client"):
             self.client.close()
         self._http.close()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         try:
             return self.start()
         except BaseException:
             self.close()
             raise
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answers(self, path):
+    def _answers(self, path: str) -> bool:
         with suppress(httpx2.TransportError):
             return self._http.get(path).status_code == 200
         return False
 
-    def _looked_at(self):
+    def _snapshot_time(self) -> float:
         return datetime.fromisoformat(self.client.cluster()["time"]).timestamp()

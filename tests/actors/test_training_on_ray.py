@@ -3,9 +3,10 @@
 import pytest
 
 from surefoot.checkpoints import catalog
+from surefoot_harness.ray_cluster import RayCluster, alive
+from surefoot_harness.waiting import until
 from tests.support import mlp
 from tests.support.cases import OVER_GLOO
-from tests.support.clusters import RayCluster, alive, until
 from tests.support.jobs import Job, run
 from tests.support.ray_attempts import RayDriver
 

@@ -8,8 +8,8 @@ from sqlalchemy.exc import OperationalError
 
 from surefoot.store import drafts, marks
 from surefoot_api import submission
+from surefoot_harness.waiting import until
 from tests.support.service import SCRIPT, Api
-from tests.support.waiting import until
 
 pytest_plugins = ["tests.support.service"]
 

@@ -1,7 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, chromium_path, collect_errors
+from surefoot_harness.browser import chromium, chromium_path
+from tests.support.browser import collect_errors
 from tests.support.needs import need
 
 expect.set_options(timeout=120_000)

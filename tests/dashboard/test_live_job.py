@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 from surefoot_dashboard.sign_in_url import sign_in_link
+from surefoot_harness.server import Server
 from tests.support import paced
 from tests.support.browser import until_drawn
-from tests.support.clusters import Server
 
 pytestmark = pytest.mark.ray
 

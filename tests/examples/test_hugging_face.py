@@ -6,7 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load
 
-from tests.support.clusters import RayCluster
+from surefoot_harness.ray_cluster import RayCluster
 from tests.support.examples import ROOT, calm_and_disturbed, example
 from tests.support.needs import need
 from tests.support.ray_attempts import RayDriver

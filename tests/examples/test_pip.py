@@ -5,7 +5,9 @@ import shutil
 import pytest
 import torch
 
-from tests.support.clusters import Server, alive, until
+from surefoot_harness.ray_cluster import alive
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.folders import make_wheel
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(900)]

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from surefoot import Client
-from tests.support.clusters import until
+from surefoot_harness.waiting import until
 from tests.support.kuberay import Operator
 from tests.support.kubernetes import Namespace
 from tests.support.paced import PacedJob

@@ -8,7 +8,8 @@ import pytest
 
 from surefoot.checkpoints import catalog
 from surefoot.client.packing import LOCAL_LIMITS, pack
-from tests.support.clusters import Server, clean_env
+from surefoot_harness.ray_cluster import clean_env
+from surefoot_harness.server import Server
 from tests.support.folders import write
 from tests.support.jobs import Job
 from tests.support.layouts import INSTALLED, PLAIN, lay_out

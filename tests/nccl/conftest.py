@@ -10,7 +10,7 @@ import torch
 
 from surefoot.training.comm.transport import Transport
 from surefoot.training.errors import Interrupted
-from tests.support.waiting import until
+from surefoot_harness.waiting import until
 
 if "libcuda" not in os.environ.get("LD_PRELOAD", ""):
     collect_ignore_glob = ["test_*.py"]

@@ -10,7 +10,7 @@ import torch
 from surefoot.training.comm import nccl
 from surefoot.training.comm.transport import Pending, Transport
 from surefoot.training.errors import Interrupted
-from tests.support.waiting import until
+from surefoot_harness.waiting import until
 
 SYSTEM_ERROR, REMOTE_ERROR, IN_PROGRESS = 2, 6, 7
 MIB = 1 << 20

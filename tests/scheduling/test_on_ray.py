@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.clusters import Server
+from surefoot_harness.server import Server
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 

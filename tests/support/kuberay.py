@@ -14,7 +14,8 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.clusters import RayCluster, Server, end_session, free_port
+from surefoot_harness.ray_cluster import RayCluster, end_session, free_port
+from surefoot_harness.server import Server
 
 
 class Operator(ExitStack):

@@ -20,7 +20,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support.clusters import free_port, until
+from surefoot_harness.ray_cluster import free_port
+from surefoot_harness.waiting import until
 from tests.support.needs import need, program
 
 ROOT = Path(__file__).parents[2]

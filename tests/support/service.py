@@ -1,4 +1,4 @@
-"""The real API under a real uvicorn, without a controller: tests write through the store.
+"""The API without a controller, with helpers that submit jobs and write through the store.
 
 A test module gets the `api` fixture with `pytest_plugins = ["tests.support.service"]`.
 Modules import this one before pytest loads it as a plugin, hence: PYTEST_DONT_REWRITE
@@ -7,26 +7,17 @@ Modules import this one before pytest loads it as a plugin, hence: PYTEST_DONT_R
 import io
 import json
 import os
-import socket
-import threading
 import time
 import zipfile
 from datetime import UTC, datetime
 
-import httpx2
 import pytest
-import uvicorn
 
 from surefoot.checkpoints import catalog
-from surefoot.home import write_url
-from surefoot.jobs.states import State
 from surefoot.protocol.reports import LogLine
 from surefoot.scheduling.view import ClusterView, NodeView
-from surefoot.settings import ServerSettings
-from surefoot.store.jobs import change_state, get_job
-from surefoot.store.records import append_records
 from surefoot.store.snapshots import write_snapshot
-from surefoot_api.app import create_app
+from surefoot_harness.api_server import ApiServer
 
 SCRIPT = b"print('hello')\n"
 
@@ -39,45 +30,7 @@ def zip_of(files, compression=zipfile.ZIP_DEFLATED):
     return buffer.getvalue()
 
 
-class Api:
-    def __init__(self, home, **settings):
-        self.settings = ServerSettings(home=home, **settings)
-        self.start()
-
-    def start(self, port=0):
-        self.app = create_app(self.settings)
-        self.service = self.app.state.service
-        listener = socket.create_server(("127.0.0.1", port))
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.port = listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        write_url(self.settings.home, self.url)
-        self._server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, ws="none"))
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
-        self._thread.start()
-        self.http = self.client(self.settings.home_token())
-        assert self.http.get(f"{self.url}/healthz").status_code == 200
-
-    def stop(self):
-        self.http.close()
-        self.service.closing.set()
-        self._server.should_exit = True
-        self._thread.join(30)
-        assert not self._thread.is_alive()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def client(self, token=None):
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        base = f"{self.url}/api/v1"
-        return httpx2.Client(
-            base_url=base, headers=headers, trust_env=False, verify=False, timeout=60
-        )
-
+class Api(ApiServer):
     def client_for(self, name, role):
         created = self.http.post("/tokens", json={"name": name, "role": role})
         return self.client(created.json()["token"])
@@ -113,17 +66,6 @@ class Api:
 
     def trials(self, sweep_id, count):
         return self.sweep(sweep_id, lambda sweep: len(sweep["trials"]) >= count)["trials"]
-
-    def move(self, job_id, state, reason="As the test says", **columns):
-        """What the controller would do."""
-        with self.service.database.write() as connection:
-            if get_job(connection, job_id).state == State.QUEUED and state != State.STARTING:
-                change_state(connection, job_id, State.STARTING, "Starting workers")
-            change_state(connection, job_id, State(state), reason, **columns)
-
-    def record(self, job_id, records, **options):
-        with self.service.database.write() as connection:
-            append_records(connection, job_id, records, **options)
 
     def print(self, job_id, *lines, worker="w1"):
         self.record(job_id, [LogLine(time.time(), worker, line) for line in lines])

@@ -3,17 +3,21 @@
 import os
 import subprocess
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from faults import once
 from torch.utils.data import TensorDataset
 from work import MODELS
 
 import surefoot
 
 run = surefoot.init()
-slow = once("slow")
+try:  # the first worker to get here is the slow one
+    Path(os.environ["SHARED_FOLDER"], "slow").touch(exist_ok=False)
+    slow = True
+except FileExistsError:
+    slow = False
 os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[slow]])
 for _ in range(run.params["rivals"] * slow):
     subprocess.Popen(["sh", "-c", "while :; do :; done"])
