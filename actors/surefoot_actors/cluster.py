@@ -57,7 +57,7 @@ class LocalNode(Node):
             log.warning("This machine has a GPU, but Ray finds none: it has %s.", describe_driver())
         params = RayParams(
             gcs_address=address,
-            # Asked without an address, Ray finds its own by aiming a socket at a public one.
+            # Asked without an address, Ray finds its own by connecting a socket to a public one.
             node_ip_address=services.get_node_ip_address(address),
             temp_dir=str(folder),
             num_cpus=cpus,
@@ -89,7 +89,7 @@ class LocalNode(Node):
         )
 
     def failure(self, patience: int) -> str | None:
-        """Why this node is of no more use, if it is not. Takes up to a second.
+        """Why this node has failed, or None if it is healthy. Takes up to a second.
 
         The head may leave `patience` calls in a row unanswered.
         """
@@ -115,14 +115,14 @@ def _gpus_that_ray_finds() -> int:
 def join(address: str, folder: Path) -> LocalNode:
     """Add a node without resources to a cluster: a driver needs one beside it.
 
-    Ray Client would not, but it cannot see drains.
+    Ray Client needs no local node, but cannot see draining nodes.
     """
     found = services.canonicalize_bootstrap_address(address)
     return LocalNode(folder, address=found, cpus=0, gpus=0, labels={_SERVICE_LABEL: "true"})
 
 
 def look() -> list[RayNode]:
-    """The live nodes, but for those that `join` added."""
+    """The live nodes, except those that `join` added."""
     draining = state.state.get_draining_nodes()
     available = state.available_resources_per_node()
     found = []

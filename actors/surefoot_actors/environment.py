@@ -19,12 +19,13 @@ from surefoot.workers.code import Code
 from surefoot.workers.requirements import NotInstalled
 from surefoot_actors import forkserver
 
-# Read as torch and its libraries load, which for a forked worker was before it had a job.
+# Prefixes of variables that are read when torch is imported. A forked worker has imported it
+# already, so a job that sets one of them gets a fresh process.
 _READ_ON_IMPORT = (
     *("TORCH", "PYTORCH", "ATEN", "TRITON", "NPY", "PYTHON"),
     *("OMP", "GOMP", "KMP", "MKL", "OPENBLAS", "DNNL", "ONEDNN"),
 )
-# Read as the process starts.
+# Prefixes of variables that are read when the process starts.
 _READ_ON_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_")
 
 
@@ -50,12 +51,12 @@ def worker_environment(launch: Launch, python: Path | None = None) -> dict[str, 
 class Environments:
     """Installs a job's packages once on each node, however many workers start there.
 
-    The first node to finish settles their versions, for this attempt and all later ones.
+    The first node to finish pins their versions, for this attempt and all later ones.
     """
 
     def __init__(self, launch: Launch, settled: Callable[[packages.Versions], None]) -> None:
         self._launch = launch
-        self._tell: Callable[[packages.Versions], None] | None = settled
+        self._report_versions: Callable[[packages.Versions], None] | None = settled
         self._first = asyncio.Lock()
         self._installs: dict[str, asyncio.Future[packages.Installed]] = {}
 
@@ -74,10 +75,10 @@ class Environments:
 
     async def _install_in_turn(self, node: str) -> packages.Installed:
         async with self._first:
-            if self._tell is not None:
+            if self._report_versions is not None:
                 installed = await self._install_on(node)
-                self._tell(installed.versions)
-                self._tell = None
+                self._report_versions(installed.versions)
+                self._report_versions = None
                 return installed
         return await self._install_on(node)
 

@@ -67,10 +67,10 @@ class RayFleet:
     def kill(self, worker: str) -> None:
         if (handle := self._handles.get(worker)) and handle.actor is None:
             assert handle.watcher is not None
-            # Soon and not now: a task that is cancelled before it begins would report no exit.
+            # Deferred, since a task that is cancelled before it begins would report no exit.
             asyncio.get_running_loop().call_soon(handle.watcher.cancel)
         elif handle:
-            self.send(worker, m.Leave())  # for one on a frozen node, should it wake
+            self.send(worker, m.Leave())  # in case its node is frozen and wakes up
             # `ray.kill` waits for the cluster's answer.
             asyncio.get_running_loop().run_in_executor(None, ray.kill, handle.actor)
 

@@ -1,6 +1,6 @@
 """Starts Ray workers by forking a process that has torch loaded, in place of seconds of imports.
 
-Ray runs this file as a worker's Python. That process is only a stand-in: it asks its node's fork
+Ray runs this file as a worker's Python. That process is only a proxy: it asks its node's fork
 server for a fork, starting the server if there is none, and lives as long as the fork does. The
 server ends with its raylet. Only the standard library may be imported here at the top.
 """
@@ -21,7 +21,7 @@ _REQUEST_BYTES = 1 << 20
 _PRELOAD = ("surefoot_actors.worker", "surefoot_actors.collective", "surefoot.workers.prewarm")
 
 
-def stand_in(threads: str, command: list[str]) -> NoReturn:
+def run_proxy(threads: str, command: list[str]) -> NoReturn:
     """`command` is what Ray would have given to Python."""
     raylet, folder = os.getppid(), os.getcwd()  # noqa: PTH109
     sockets = next(word for word in command if word.startswith("--raylet-name="))
@@ -120,4 +120,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         serve(socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3]))
     else:
-        stand_in(sys.argv[1], sys.argv[2:])
+        run_proxy(sys.argv[1], sys.argv[2:])

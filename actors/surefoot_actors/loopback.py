@@ -5,14 +5,14 @@ import secrets
 import site
 from pathlib import Path
 
-# What a private Ray can do without, to leave the CPUs to training.
+# Ray features that an embedded cluster turns off, to leave the CPUs to training.
 LEAN = {
     # An idle process for each CPU, none of which a worker could use.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # Its limit of one start per CPU would queue a supervisor behind the loading of torch.
     "RAY_worker_maximum_startup_concurrency": str(max(4, os.cpu_count() or 1)),
-    # Figures for Ray's own dashboard, which is off.
+    # Metrics for Ray's own dashboard, which is off.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }

@@ -41,15 +41,17 @@ def repack(
     upload.seek(0)
     with zipfile.ZipFile(target, "w") as packed:
         if filename.endswith(".py"):
-            name, script = posixpath.basename(_tidied(filename)), command.files[0]
+            name, script = posixpath.basename(_normalized(filename)), command.files[0]
             if name != posixpath.basename(script):
                 _refuse_missing(script, [name])
             _check_length(script)
             _copy(upload, packed, script, executable=False)
             return b""
         try:
-            with zipfile.ZipFile(_Bounded(upload, settings), metadata_encoding="utf-8") as source:
-                for name, member in _rooted(_members(source, settings), command).items():
+            with zipfile.ZipFile(
+                _ReadLimitedFile(upload, settings), metadata_encoding="utf-8"
+            ) as source:
+                for name, member in _strip_top_folder(_members(source, settings), command).items():
                     with source.open(member) as file:
                         _copy(file, packed, name, bool(member.external_attr >> 16 & stat.S_IXUSR))
                 return source.comment
@@ -64,12 +66,12 @@ def repack(
             raise invalid("code", f"must be a .py file or an undamaged .zip ({error})") from None
 
 
-def _tidied(name: str) -> str:
-    """Windows PowerShell writes backslashes, and macOS a letter and its accent apart."""
+def _normalized(name: str) -> str:
+    """Windows PowerShell writes backslashes, and macOS decomposed accents (NFD)."""
     return unicodedata.normalize("NFC", name.replace("\\", "/"))
 
 
-class _Bounded:
+class _ReadLimitedFile:
     """ZipFile reads its whole index in one call, and would spend minutes on millions of entries."""
 
     def __init__(self, file: IO[bytes], settings: ServerSettings) -> None:
@@ -95,7 +97,7 @@ def _too_many_files(settings: ServerSettings) -> HTTPException:
 def _members(source: zipfile.ZipFile, settings: ServerSettings) -> dict[str, zipfile.ZipInfo]:
     members: dict[str, zipfile.ZipInfo] = {}
     for member in source.infolist():
-        given = _tidied(member.filename)
+        given = _normalized(member.filename)
         shown = repr(member.filename[:200])
         if re.match(r"/|[A-Za-z]:", given) or ".." in given.split("/"):
             raise invalid("code", f"{shown} would be unpacked outside the code's folder")
@@ -108,7 +110,7 @@ def _members(source: zipfile.ZipFile, settings: ServerSettings) -> dict[str, zip
         if member.flag_bits & 1:
             raise invalid("code", "the zip is encrypted; make it without a password")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            # Python cannot bound what a block of bzip2 or LZMA grows to.
+            # Python cannot limit the decompressed size of a bzip2 or LZMA block.
             raise invalid("code", f"{shown} is not compressed with the usual method, deflate")
         if name in members:
             raise invalid("code", f"{shown} is in the zip twice")
@@ -133,7 +135,9 @@ def _check_length(name: str) -> None:
         raise invalid("code", f"the path {name[:80]!r}... is too long to unpack")
 
 
-def _rooted(members: dict[str, zipfile.ZipInfo], command: Entrypoint) -> dict[str, zipfile.ZipInfo]:
+def _strip_top_folder(
+    members: dict[str, zipfile.ZipInfo], command: Entrypoint
+) -> dict[str, zipfile.ZipInfo]:
     """Finder and Explorer put everything inside one folder."""
     if not members.keys().isdisjoint(command.files):
         return members

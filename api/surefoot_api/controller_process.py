@@ -30,13 +30,13 @@ class ControllerProcess:
     def __init__(self, settings: ServerSettings, stop_timeout: float) -> None:
         self._settings, self._stop_timeout = settings, stop_timeout
         self._requests = 0
-        self._line: socket.socket | None = None
+        self._channel: socket.socket | None = None
 
     def wake_controller(self) -> None:
-        """Tell it that the store has news. Never blocks, and is safe on any thread."""
-        if line := self._line:
+        """Tell it that the database changed. Never blocks, and is safe on any thread."""
+        if channel := self._channel:
             with suppress(OSError):
-                line.send(b"!", socket.MSG_DONTWAIT)
+                channel.send(b"!", socket.MSG_DONTWAIT)
 
     def ask_to_stop(self, *, insist: bool = True) -> None:
         """Safe in a signal handler. To `insist` on an earlier request forces the stop."""
@@ -61,27 +61,27 @@ class ControllerProcess:
             backoff = min(2 * backoff + 0.5, LONGEST_BACKOFF)
 
     def _run_one(self, needed: Callable[[], bool]) -> int:
-        line, far_end = socket.socketpair()
-        with line:
+        channel, far_end = socket.socketpair()
+        with channel:
             with far_end:
                 # In a session of its own, Ctrl-C does not reach Ray before the checkpoints do.
                 command = [sys.executable, "-P", "-m", "surefoot_actors.controller"]
                 process = subprocess.Popen(command, stdin=far_end.fileno(), start_new_session=True)
             try:
                 with suppress(ConnectionError):
-                    line.sendall(f"{json.dumps(self._handed_over())}\n".encode())
-                self._line = line
-                self._attend(process, line, needed)
+                    channel.sendall(f"{json.dumps(self._startup_message())}\n".encode())
+                self._channel = channel
+                self._monitor(process, channel, needed)
             finally:
-                self._line = None
+                self._channel = None
                 _end_session(process.pid)
         return process.wait()
 
-    def _attend(
-        self, process: subprocess.Popen[bytes], line: socket.socket, needed: Callable[[], bool]
+    def _monitor(
+        self, process: subprocess.Popen[bytes], channel: socket.socket, needed: Callable[[], bool]
     ) -> None:
         readable = select.poll()
-        readable.register(line, select.POLLIN)
+        readable.register(channel, select.POLLIN)
         silence, deadline = 0.0, None
         while process.poll() is None:
             if deadline is None and (self._requests or not needed()):
@@ -97,15 +97,15 @@ class ControllerProcess:
                 return
             if readable.poll(1000 * POLL):
                 with suppress(ConnectionError):
-                    if line.recv(1024):
+                    if channel.recv(1024):
                         silence = 0
                         continue
-                with suppress(subprocess.TimeoutExpired):  # it has closed the line, and is ending
+                with suppress(subprocess.TimeoutExpired):  # it closed the channel, and is ending
                     process.wait(POLL)
             silence += POLL
 
-    def _handed_over(self) -> dict[str, object]:
-        """Not in the environment, which Ray's workers inherit."""
+    def _startup_message(self) -> dict[str, object]:
+        """Sent over the socket, because Ray's workers would inherit environment variables."""
         settings = self._settings
         return {
             **settings.model_dump(mode="json", exclude={"token"}),

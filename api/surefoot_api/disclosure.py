@@ -11,7 +11,7 @@ from surefoot.text import valid_unicode
 from surefoot_api.service import Service
 
 _CHUNK = 4 << 20
-_BINARY_BYTES = 64 << 20  # past this, only a text is searched: weights would take minutes
+_BINARY_BYTES = 64 << 20  # larger binary files are not searched: weights would take minutes
 
 
 def owns(caller: Identity, owner: str) -> bool:
@@ -29,7 +29,7 @@ def shown_spec(spec: JobSpec, owner: str, caller: Identity) -> JobSpec:
 
 
 def secrets_of(service: Service, job: Job) -> list[bytes]:
-    """As a file would hold them. The server's own count too, since workers may be given them."""
+    """The job's secrets as bytes to search files for, with the server's: workers may get those."""
     with service.database.read() as connection:
         secrets = list(service.vault.read(connection, job.id).values())
     secrets += [*job.spec.credentials, *credentials.in_environment(os.environ)]

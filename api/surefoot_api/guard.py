@@ -70,7 +70,7 @@ class Guard:
 
 
 def _refusal(request: Request, error: Exception) -> Response:
-    """A page sends a stranger to sign in. Everything else is a problem document."""
+    """A page redirects to the sign-in page. Other routes return a problem document."""
     response = problems.respond(error)
     path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
     is_page = request.method == "GET" and not path.startswith(("/api/", monitoring.PATH))

@@ -1,4 +1,4 @@
-"""What every response tells a browser that it may do."""
+"""The security headers on every response, such as the content security policy."""
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send

@@ -1,4 +1,4 @@
-"""The shapes that the API takes and returns."""
+"""The API's request and response models."""
 
 import json
 import math

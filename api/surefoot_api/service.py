@@ -1,4 +1,4 @@
-"""What the routes work with, and how they ask for it."""
+"""The state that routes share, and the FastAPI dependencies that provide it."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""A series cut down to what a chart can show, without losing a spike."""
+"""Downsampling a metric for a chart, without losing a spike."""
 
 from dataclasses import dataclass
 from typing import Literal

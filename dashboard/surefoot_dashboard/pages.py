@@ -1,4 +1,4 @@
-"""The pages and their files. A page is a frame, which its script fills from the REST API."""
+"""The pages and their files. A page is a skeleton, which its script fills from the REST API."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ STATIC_PREFIX = "/static/"
 router = APIRouter(include_in_schema=False)
 
 _STATIC = Path(__file__).with_name("static")
-# Named here because a host's own table may be wrong, and a browser then refuses the module.
+# Listed here because a host's MIME table may be wrong, and a browser then refuses the module.
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _templates = Environment(
     loader=PackageLoader("surefoot_dashboard"), autoescape=True, undefined=StrictUndefined

@@ -1,4 +1,4 @@
-"""The `surefoot` command. Verbs import what they need when they run, to keep `--help` quick."""
+"""The `surefoot` command. Commands import their dependencies lazily, to keep `--help` quick."""
 
 from collections.abc import Callable
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The `demo` verb."""
+"""The `demo` command."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The verbs for a job's files."""
+"""The commands for a job's files."""
 
 from pathlib import Path
 from typing import Annotated, Literal

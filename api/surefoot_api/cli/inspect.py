@@ -1,4 +1,4 @@
-"""The verbs that only read."""
+"""The commands that only read."""
 
 import json
 import math

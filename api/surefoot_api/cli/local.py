@@ -1,4 +1,4 @@
-"""What the verbs that need no server share."""
+"""What the commands that need no server share."""
 
 import os
 import sys

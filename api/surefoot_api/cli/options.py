@@ -1,4 +1,4 @@
-"""What the verbs that talk to a server share."""
+"""What the commands that talk to a server share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -36,7 +36,7 @@ def say(text: object) -> None:
 
 
 def note(text: object) -> None:
-    """For people and not for pipes."""
+    """Print to stderr, so that it stays out of a pipe."""
     print(plain(text), file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The `run` verb."""
+"""The `run` command."""
 
 from pathlib import Path
 from typing import Annotated

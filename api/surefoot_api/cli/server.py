@@ -1,4 +1,4 @@
-"""The `server` verb."""
+"""The `server` command."""
 
 from pathlib import Path
 from typing import Annotated

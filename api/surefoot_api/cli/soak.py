@@ -1,4 +1,4 @@
-"""The `soak` verb."""
+"""The `soak` command."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The verbs that change a job."""
+"""The commands that change a job."""
 
 from typing import Annotated, Any
 

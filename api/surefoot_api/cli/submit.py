@@ -1,4 +1,4 @@
-"""The `submit` and `wait` verbs."""
+"""The `submit` and `wait` commands."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""The `sweep` verbs. `submit` starts one."""
+"""The `sweep` commands. `submit` starts one."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any

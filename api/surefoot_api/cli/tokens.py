@@ -1,4 +1,4 @@
-"""The `token` verbs."""
+"""The `token` commands."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The `verify` verb."""
+"""The `verify` command."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""`surefoot demo`: a real server and a real job, upset on purpose."""
+"""`surefoot demo`: a real server and a real job, resized and hit by a kill."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.2
 _console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
-class _Spoiled(Exception):
+class _DemoFailed(Exception):
     """The demo cannot show what it set out to."""
 
 
@@ -44,14 +44,14 @@ def show(steps: int, keep: bool) -> int:
                 job = client.submit(spec, overrides=[length])
                 link = _link(client, f"/jobs/{job['id']}", folder / "home")
                 _console.print(f"Submitted a small transformer over REST. Watch it at\n{link}\n")
-                job = _upset(client, job, steps)
+                job = _resize_and_kill(client, job, steps)
                 _summarise(client, job, folder)
                 same = _compare(job, spec, length, folder)
                 if keep:
                     _console.print(f"\nThe server stays up until Ctrl-C:\n{link}")
                     with suppress(KeyboardInterrupt):
                         signal.pause()
-        except (_Spoiled, ClientError) as error:
+        except (_DemoFailed, ClientError) as error:
             print(f"Error: {error}", file=sys.stderr)
             return 1
     return 0 if same else 1
@@ -78,7 +78,7 @@ def _server(home: Path) -> Iterator[Client]:
         while not (home / URL_FILE).exists():
             with suppress(subprocess.TimeoutExpired):
                 server.wait(_POLL_SECONDS)
-                raise _Spoiled(f"The server did not start.\n{(home / 'log').read_text()}")
+                raise _DemoFailed(f"The server did not start.\n{(home / 'log').read_text()}")
         url, token = ((home / name).read_text().strip() for name in (URL_FILE, TOKEN_FILE))
         with Client(url, token) as client:
             yield client
@@ -87,7 +87,7 @@ def _server(home: Path) -> Iterator[Client]:
         server.wait()
 
 
-def _upset(client: Client, job: Job, steps: int) -> Job:
+def _resize_and_kill(client: Client, job: Job, steps: int) -> Job:
     columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
     reason = TextColumn("{task.description}", markup=False)
     with Progress(*columns, reason, console=_console) as bar:
@@ -98,11 +98,11 @@ def _upset(client: Client, job: Job, steps: int) -> Job:
                 now = client.job(job)
                 bar.update(task, completed=now["step"], description=now["reason"])
                 if now["state"] in ("failed", "cancelled"):
-                    raise _Spoiled(f"The job has {now['state']}: {now['reason']}")
+                    raise _DemoFailed(f"The job has {now['state']}: {now['reason']}")
                 if condition(now):
                     return now
                 if now["state"] in FINISHED:
-                    raise _Spoiled("The job ended before every upset was tried. Raise --steps.")
+                    raise _DemoFailed("The job ended before every upset was tried. Raise --steps.")
                 time.sleep(_POLL_SECONDS)
 
         def at(part: float, workers: int, doing: str, without: int | None = None) -> Job:
@@ -142,7 +142,7 @@ def _compare(job: Job, spec: Path, length: str, folder: Path) -> bool:
     command = [*_SUREFOOT, "run", str(spec), "--set", length, "--output", str(folder / "alone")]
     alone = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if alone.returncode:
-        raise _Spoiled("`surefoot run` failed.")
+        raise _DemoFailed("`surefoot run` failed.")
     digest = alone.stdout.split()[-1]
     _console.print(
         f"\nGrown, killed and shrunk: {job['digest']}\nOne process:              {digest}"

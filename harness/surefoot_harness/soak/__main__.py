@@ -1,4 +1,4 @@
-"""Throws the faults, checks what each cost, and prints the figures."""
+"""Injects the faults, checks what each cost, and prints the figures."""
 
 import shutil
 import signal
@@ -15,7 +15,7 @@ from statistics import median
 from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
 from surefoot_harness.ray_cluster import RayCluster
-from surefoot_harness.soak.faults import DECK, Faults, are_gone, have_exited, training
+from surefoot_harness.soak.faults import FAULT_WEIGHTS, Faults, are_gone, have_exited, training
 from surefoot_harness.soak.harness import STEPS, Harness, Json, SoakFailure, wait
 
 _STEPS_BETWEEN = 5
@@ -50,21 +50,21 @@ class Soak:
                 job = harness.until("two workers to train", lambda job: training(job)[1:])
                 if job["step"] >= _LAST_FAULT_BEFORE:
                     break
-                self.costs.append(self._throw(kinds[len(self.costs)], job))
-            harness.hurry()
+                self.costs.append(self._inject(kinds[len(self.costs)], job))
+            harness.finish_quickly()
             self._check(harness.until("the job to finish", lambda _: False))
 
-    def _throw(self, kind: str, job: Json) -> Cost:
+    def _inject(self, kind: str, job: Json) -> Cost:
         harness, seen = self.harness, len(self.harness.events())
         label = f"{len(self.costs) + 1:4} {kind} at step {job['step']}"
         print(label, end=": ", flush=True)
         # A file is safe once a checkpoint lists it. Before that it can die with its leader.
         for manifest in catalog.list_checkpoints(Storage(str(harness.storage)))[-1:]:
             self.stored |= manifest.artifacts.keys()
-        blow = getattr(Faults(harness, job, self.random), kind)()
-        left = harness.until("those hit to go", lambda now: are_gone(blow.victims, now))
-        wait("their processes to end", lambda: have_exited(blow.victims))
-        step, old = max(job["step"], left["step"]), {victim["id"] for victim in blow.victims}
+        impact = getattr(Faults(harness, job, self.random), kind)()
+        left = harness.until("those hit to go", lambda now: are_gone(impact.victims, now))
+        wait("their processes to end", lambda: have_exited(impact.victims))
+        step, old = max(job["step"], left["step"]), {victim["id"] for victim in impact.victims}
         harness.until("training to go on", lambda now: now["step"] >= step + _STEPS_BETWEEN)
 
         events = harness.events()[seen:]
@@ -73,12 +73,16 @@ class Soak:
         redone = sum(recovery["steps_redone"] for recovery in recoveries)
         redone = max(redone, job["step"] - min(resumed, default=job["step"]))
         lost = {event["worker"] for event in events if event["kind"] == "worker_lost"}
-        told = lost | {event["worker"] for event in events if event["kind"] == "worker_left"}
+        reported = lost | {event["worker"] for event in events if event["kind"] == "worker_left"}
         trained = {worker["id"] for worker in training(job)}
-        if redone and not blow.total and (blow.orderly or trained - old):
-            self._complain(f"{label} cost {redone} finished steps, and should have cost none.")
-        if not blow.total and (untold := (old & trained) - told):
-            self._complain(f"{label}: no event says what became of {', '.join(sorted(untold))}.")
+        if redone and not impact.rolls_back and (impact.graceful or trained - old):
+            self._report_problem(
+                f"{label} cost {redone} finished steps, and should have cost none."
+            )
+        if not impact.rolls_back and (unreported := (old & trained) - reported):
+            self._report_problem(
+                f"{label}: no event says what became of {', '.join(sorted(unreported))}."
+            )
         seconds = sum(recovery["seconds"] for recovery in recoveries) if recoveries else None
         cost = Cost(kind, redone, seconds, len((lost & trained) - old))
         took = "" if seconds is None else f", recovered in {seconds:.2f} s"
@@ -91,14 +95,16 @@ class Soak:
         self.jobs, self.same = self.jobs + 1, self.same + (job["digest"] == self.digest)
         print(f"Job {self.jobs} ended with digest {job['digest']}")
         if job["digest"] != self.digest:
-            self._complain(f"Job {job['id']} ended with other weights than the undisturbed run.")
+            self._report_problem(
+                f"Job {job['id']} ended with other weights than the undisturbed run."
+            )
         if missing := set(range(STEPS)) - set(client.metrics(job, "loss")["loss"]["step"]):
-            self._complain(f"Job {job['id']} has no loss for the steps {sorted(missing)}.")
+            self._report_problem(f"Job {job['id']} has no loss for the steps {sorted(missing)}.")
         files = {artifact["path"] for artifact in client.artifacts(job)}
         if lacking := {"model.pt", *self.stored} - files:
-            self._complain(f"Job {job['id']} lacks the output files {sorted(lacking)}.")
+            self._report_problem(f"Job {job['id']} lacks the output files {sorted(lacking)}.")
 
-    def _complain(self, problem: str) -> None:
+    def _report_problem(self, problem: str) -> None:
         self.problems.append(problem)
         print(f"\nPROBLEM {problem}")
 
@@ -116,19 +122,20 @@ class Soak:
         yield from self.problems
 
 
-def deal(random: Random, only: list[str]) -> Iterator[str]:
-    deck = only or [kind for kind, copies in DECK.items() for _ in range(copies)]
+def fault_sequence(random: Random, only: list[str]) -> Iterator[str]:
+    cycle = only or [kind for kind, copies in FAULT_WEIGHTS.items() for _ in range(copies)]
     while True:
-        yield from random.sample(deck, len(deck))
+        yield from random.sample(cycle, len(cycle))
 
 
 def main(faults: int, seed: int, nodes: int, only: list[str]) -> int:
-    if unknown := sorted(set(only) - DECK.keys()):
-        print(f"Error: no fault is called {unknown[0]}. Choose from {', '.join(sorted(DECK))}.")
+    if unknown := sorted(set(only) - FAULT_WEIGHTS.keys()):
+        known = ", ".join(sorted(FAULT_WEIGHTS))
+        print(f"Error: no fault is called {unknown[0]}. Choose from {known}.")
         return 2
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # leave no frozen node behind
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    kinds = list(islice(deal(Random(seed), only), faults))
+    kinds = list(islice(fault_sequence(Random(seed), only), faults))
     folder = Path(tempfile.mkdtemp(prefix="surefoot-soak-"))
     print(f"Starting {nodes} nodes and a server, whose home and log are in {folder}", flush=True)
     with RayCluster() as cluster, closing(Harness(folder, cluster, nodes)) as harness:

@@ -1,4 +1,4 @@
-"""The faults. Each strikes the running job, undoes what it must, and says whom it hit."""
+"""The faults. Each is injected into the running job, cleans up, and returns what to expect."""
 
 import os
 import signal
@@ -15,10 +15,12 @@ from surefoot_harness.soak.harness import HEARTBEAT_TIMEOUT, WORKERS_PER_NODE, H
 
 
 @dataclass(frozen=True)
-class Blow:
+class Impact:
+    """What a fault should do to the job."""
+
     victims: list[Json] = field(default_factory=list)  # the workers that must go
-    orderly: bool = False  # they were given notice, so no step may be redone even if all go
-    total: bool = False  # the job goes back to a checkpoint
+    graceful: bool = False  # they were given notice, so no step may be redone even if all go
+    rolls_back: bool = False  # the job goes back to a checkpoint
 
 
 def training(job: Json) -> list[Json]:
@@ -31,62 +33,62 @@ class Faults:
     job: Json  # as it was a moment ago, with two workers or more in training
     random: Random
 
-    def kill_worker(self) -> Blow:
-        return Blow(_signal([self._any_worker()], signal.SIGKILL))
+    def kill_worker(self) -> Impact:
+        return Impact(_signal([self._any_worker()], signal.SIGKILL))
 
-    def kill_leader(self) -> Blow:
+    def kill_leader(self) -> Impact:
         leader = max(training(self.job), key=lambda worker: worker["leader"])
-        return Blow(_signal([leader], signal.SIGKILL))
+        return Impact(_signal([leader], signal.SIGKILL))
 
-    def kill_two(self) -> Blow:
+    def kill_two(self) -> Impact:
         """The second dies while the job recovers from the first."""
         victims = self.random.sample(training(self.job), 2)
         for victim in victims:
             _signal([victim], signal.SIGKILL)
             time.sleep(self.random.uniform(0, 0.2))
-        return Blow(victims)
+        return Impact(victims)
 
-    def kill_all(self) -> Blow:
-        return Blow(_signal(training(self.job), signal.SIGKILL))
+    def kill_all(self) -> Impact:
+        return Impact(_signal(training(self.job), signal.SIGKILL))
 
-    def stall_worker(self) -> Blow:
+    def stall_worker(self) -> Impact:
         """For less than the deadline, so it should stay."""
         stalled = _signal([self._any_worker()], signal.SIGSTOP)
         time.sleep(self.random.uniform(0, HEARTBEAT_TIMEOUT / 2))
         _signal(stalled, signal.SIGCONT)
-        return Blow()
+        return Impact()
 
-    def freeze_worker(self) -> Blow:
+    def freeze_worker(self) -> Impact:
         victims = _signal([self._any_worker()], signal.SIGSTOP)
-        self._see_off(victims)
-        return Blow(_signal(victims, signal.SIGCONT))
+        self._await_eviction(victims)
+        return Impact(_signal(victims, signal.SIGCONT))
 
-    def terminate_worker(self) -> Blow:
-        return Blow(_signal([self._any_worker()], signal.SIGTERM), orderly=True)
+    def terminate_worker(self) -> Impact:
+        return Impact(_signal([self._any_worker()], signal.SIGTERM), graceful=True)
 
-    def terminate_all(self) -> Blow:
-        return Blow(_signal(training(self.job), signal.SIGTERM), orderly=True)
+    def terminate_all(self) -> Impact:
+        return Impact(_signal(training(self.job), signal.SIGTERM), graceful=True)
 
-    def kill_node(self) -> Blow:
+    def kill_node(self) -> Impact:
         node, victims = self._any_node()
         self._replace(node)
-        return Blow(victims)
+        return Impact(victims)
 
-    def freeze_node(self) -> Blow:
+    def freeze_node(self) -> Impact:
         node, victims = self._any_node()
         node.freeze()
-        self._see_off(victims)
+        self._await_eviction(victims)
         node.wake()
-        return Blow(victims)
+        return Impact(victims)
 
-    def drain_node(self) -> Blow:
+    def drain_node(self) -> Impact:
         node, victims = self._any_node()
         node.drain()
-        self._see_off(victims)
+        self._await_eviction(victims)
         self._replace(node)
-        return Blow(victims, orderly=True)
+        return Impact(victims, graceful=True)
 
-    def corrupt_checkpoint(self) -> Blow:
+    def corrupt_checkpoint(self) -> Impact:
         """And then kill every worker, so that it is needed."""
         manifests = self.harness.storage / "checkpoints"
         wait("two checkpoints", lambda: len(list(manifests.glob("*/manifest.json"))) > 1)
@@ -94,51 +96,51 @@ class Faults:
         newest = max(manifests.glob("*/manifest.json")).parent
         file = self.random.choice(sorted(newest.iterdir()))
         os.truncate(file, self.random.randrange(file.stat().st_size))
-        return Blow(_signal(victims, signal.SIGKILL))
+        return Impact(_signal(victims, signal.SIGKILL))
 
-    def storage_outage(self) -> Blow:
+    def storage_outage(self) -> Impact:
         """As when a mount is lost."""
         harness, seen = self.harness, len(self.harness.events())
 
-        def told(kind: str) -> Callable[[Json], bool]:
+        def reported(kind: str) -> Callable[[Json], bool]:
             return lambda _: any(event["kind"] == kind for event in harness.events()[seen:])
 
-        harness.mount(there=False)
-        harness.until("a warning about the storage", told("storage_failed"))
-        harness.mount(there=True)
-        harness.until("saving to recover", told("storage_recovered"))
-        return Blow()
+        harness.mount(available=False)
+        harness.until("a warning about the storage", reported("storage_failed"))
+        harness.mount(available=True)
+        harness.until("saving to recover", reported("storage_recovered"))
+        return Impact()
 
-    def kill_supervisor(self) -> Blow:
+    def kill_supervisor(self) -> Impact:
         for process in self.harness.cluster.head.processes():
             with suppress(psutil.NoSuchProcess):
                 if process.name().startswith("ray::Supervisor"):
                     process.kill()
         self.harness.until("a new attempt", lambda job: job["attempt"] > self.job["attempt"])
-        return Blow(training(self.job), total=True)
+        return Impact(training(self.job), rolls_back=True)
 
-    def kill_controller(self) -> Blow:
+    def kill_controller(self) -> Impact:
         (controller,) = wait("a controller", self.harness.controllers)
         controller.kill()
-        return Blow()
+        return Impact()
 
-    def pause(self) -> Blow:
+    def pause(self) -> Impact:
         self.harness.client.pause(self.job)
         if (
             self.harness.until("the pause", lambda job: job["state"] == "paused")["state"]
             == "paused"
         ):
             self.harness.client.resume(self.job)
-        return Blow(training(self.job), orderly=True)
+        return Impact(training(self.job), graceful=True)
 
-    def resize(self) -> Blow:
+    def resize(self) -> Impact:
         sizes = set(range(2, self.harness.most_workers + 1)) - {self.job["spec"]["workers"]["max"]}
         size = self.random.choice(sorted(sizes))
         self.harness.client.scale(self.job, size)
         self.harness.until(
             "the resize", lambda job: len(job["workers"]) == len(training(job)) == size
         )
-        return Blow()
+        return Impact()
 
     def _any_worker(self) -> Json:
         return self.random.choice(training(self.job))
@@ -152,7 +154,7 @@ class Faults:
         node.kill()
         self.harness.await_node(self.harness.cluster.add_node(WORKERS_PER_NODE))
 
-    def _see_off(self, victims: list[Json]) -> None:
+    def _await_eviction(self, victims: list[Json]) -> None:
         self.harness.until("the workers to be evicted", lambda job: are_gone(victims, job))
 
 
@@ -171,8 +173,8 @@ def _signal(workers: list[Json], number: int) -> list[Json]:
     return workers
 
 
-# How many of each a deck holds. Decks are shuffled and dealt in turn, so that every kind comes up.
-DECK = {
+# How often each fault comes in one shuffled cycle, so that every kind comes up.
+FAULT_WEIGHTS = {
     **dict.fromkeys(["kill_worker", "kill_leader", "kill_two"], 3),
     **dict.fromkeys(["stall_worker", "freeze_worker", "terminate_worker", "resize"], 2),
     **dict.fromkeys(["kill_node", "freeze_node", "drain_node", "kill_all", "terminate_all"], 1),

@@ -23,7 +23,7 @@ T = TypeVar("T")
 STEPS = 600
 HEARTBEAT_TIMEOUT = 5.0
 WORKERS_PER_NODE = 2
-_PATIENCE = 300.0
+_TIMEOUT = 300.0
 _SUREFOOT = [sys.executable, "-P", "-m", "surefoot_api.cli"]
 _SPEC = {
     "entrypoint": "train.py",
@@ -40,10 +40,10 @@ class SoakFailure(Exception):
 
 
 def wait(what: str, condition: Callable[[], T | None]) -> T:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise SoakFailure(f"Waited {_PATIENCE:g} s in vain for {what}.")
+            raise SoakFailure(f"Waited {_TIMEOUT:g} s in vain for {what}.")
         time.sleep(0.2)
     return value
 
@@ -54,13 +54,17 @@ class Harness:
         self.job = ""
         # One node is spare, so that a replacement has somewhere to go.
         self.most_workers = min(WORKERS_PER_NODE * (nodes - 1), 6)
-        self._home, self._code, self._brake = folder / "home", folder / "code", folder / "brake"
+        self._home, self._code, self._throttle_file = (
+            folder / "home",
+            folder / "code",
+            folder / "throttle",
+        )
         self._code.mkdir()
         self._disk = folder / "disk"
         self._disk.mkdir()
         self._home.mkdir()
         (self._home / "storage").mkdir()
-        self.mount(there=True)
+        self.mount(available=True)
         shutil.copy(Path(__file__).with_name("train.py"), self._code)
         for _ in range(nodes):
             cluster.add_node(WORKERS_PER_NODE)
@@ -115,19 +119,19 @@ class Harness:
         return found[1].decode()
 
     def submit(self) -> None:
-        self._brake.touch()
-        own = {"workers": self.most_workers, "env": {"BRAKE": str(self._brake)}}
+        self._throttle_file.touch()
+        own = {"workers": self.most_workers, "env": {"THROTTLE_FILE": str(self._throttle_file)}}
         self.job = self.client.submit(_SPEC | own, self._code / "train.py")["id"]
 
-    def hurry(self) -> None:
-        self._brake.unlink()
+    def finish_quickly(self) -> None:
+        self._throttle_file.unlink()
         with suppress(ClientError):  # it has finished
             self.client.scale(self.job, 1)  # so small a model is quickest alone
 
-    def mount(self, there: bool) -> None:
-        """The jobs' files lie behind a link, which can be made to lead nowhere."""
+    def mount(self, available: bool) -> None:
+        """Simulate a storage outage, or end one, by repointing the symlink to the jobs' files."""
         link = self._home / "storage" / "next"
-        link.symlink_to(self._disk if there else self._disk / "nowhere")
+        link.symlink_to(self._disk if available else self._disk / "nowhere")
         link.replace(link.with_name("jobs"))
 
     @property

@@ -34,7 +34,7 @@ def main() -> None:
             step.log(**run.evaluate(test, lambda b: {"test": loss_fn(b)}, micro_batch_size=24))
         if run.is_leader and step.index % 100 == 0:
             (run.output_dir / f"step-{step.index}.txt").write_text(str(step.index))
-        if Path(os.environ.get("BRAKE", "")).is_file():
+        if Path(os.environ.get("THROTTLE_FILE", "")).is_file():
             time.sleep(0.05)
 
     if run.is_leader:

@@ -24,7 +24,7 @@ class Client(SweepMethods):
     """Jobs and records are the API's JSON, as dicts.
 
     Without arguments it reads SUREFOOT_URL and SUREFOOT_TOKEN, or else finds the local server.
-    While waiting or following, it rides out an outage of up to `patience` seconds.
+    While waiting or following, it retries through an outage of up to `patience` seconds.
     """
 
     def __init__(
@@ -256,7 +256,7 @@ class Client(SweepMethods):
                         yield message.event, _with_floats(data) if is_metrics else data
                 raise Unreachable(f"The server at {self.url} closed the stream")
             except ClientError as error:
-                outage.sit_out(error)
+                outage.wait_or_raise(error)
 
 
 def _with_floats(found: dict[str, Json]) -> dict[str, Json]:

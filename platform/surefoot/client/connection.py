@@ -79,7 +79,7 @@ class Connection:
                 **options,
             ) as response:
                 if not response.is_success:
-                    raise self._refusal(response)
+                    raise self._api_error(response)
                 yield response
         except httpx2.InvalidURL as error:
             raise ClientError(f"Cannot make a request to {self.url}: {error}") from None
@@ -110,7 +110,7 @@ class Connection:
     def poll(
         self, path: str, interval: float, timeout: float | None, patience: float
     ) -> Iterator[Json]:
-        """An answer every `interval` seconds, riding out outages, until the time is up."""
+        """Yield a response every `interval` seconds until the time is up, retrying in outages."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         outage = Outage(self, patience)
         while (left := deadline - time.monotonic()) > 0:
@@ -118,7 +118,7 @@ class Connection:
             try:
                 answer = self.call("GET", path, timeout=min(60, max(1, left)))
             except ClientError as error:
-                outage.sit_out(error)
+                outage.wait_or_raise(error)
             else:
                 outage.over()
                 yield answer
@@ -133,7 +133,7 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
-    def _refusal(self, response: httpx2.Response) -> ApiError:
+    def _api_error(self, response: httpx2.Response) -> ApiError:
         response.read()
         if response.headers.get("content-type") == "application/problem+json":
             return ApiError(response.status_code, response.json())
@@ -142,14 +142,14 @@ class Connection:
 
 
 def segment(text: str) -> str:
-    """As one part of a URL's path."""
+    """Escape text as one segment of a URL's path."""
     if not text:
         raise ClientError("The name or id is empty.")
     return quote(valid_unicode(text), safe="").replace(".", "%2E")  # ".." would be resolved
 
 
 class Outage:
-    """Rides out a restart of the server or of its database, but not for ever."""
+    """Retries through a restart of the server or its database, for a limited time."""
 
     def __init__(self, connection: Connection, patience: float) -> None:
         self._connection = connection
@@ -161,7 +161,7 @@ class Outage:
             log.warning("The server is back.")
         self._since = None
 
-    def sit_out(self, error: ClientError) -> None:
+    def wait_or_raise(self, error: ClientError) -> None:
         """Wait a moment if trying again might help; otherwise raise the error."""
         passing = isinstance(error, ApiError) and error.status in (502, 503, 504)
         if not (passing or isinstance(error, Unreachable)):

@@ -1,4 +1,4 @@
-"""Files from the server, which appear whole and checked or not at all."""
+"""Downloads from the server. Each file is verified, and written atomically."""
 
 import hashlib
 import uuid

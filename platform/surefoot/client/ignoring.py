@@ -1,4 +1,4 @@
-"""The rules of ignore files, and git's own word on a work tree."""
+"""The rules of ignore files, and the files that git lists for a work tree."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class Rule:
         return self.line.removeprefix("!").strip("/").split("/")
 
     def matches(self, path: Path, is_folder: bool) -> bool:
-        """This very path. pathspec would also match whatever lies within a match."""
+        """Match only the path itself. pathspec also matches all within a matched folder."""
         if self.line.endswith("/") and not is_folder:
             return False
         if not self.anchored:
@@ -52,7 +52,7 @@ class Rule:
         return self._parts[-1] == path.name
 
     def leads_into(self, folder: Path) -> bool:
-        """Whether it gives a path within that folder."""
+        """Whether the pattern names a path within that folder."""
         parts, own = folder.parts[len(self.base.parts) :], self._parts
         fixed = own[: own.index("**")] if "**" in own else own[:-1]
         deep_enough = len(fixed) >= len(parts) or ("**" in own and bool(fixed))
@@ -76,10 +76,10 @@ def read_rules(file: Path, top: Path) -> list[Rule]:
             continue
         body = re.sub(r"^[!#]", r"\\\g<0>", line.removeprefix("!").rstrip("/"))
         try:
-            with warnings.catch_warnings(action="ignore"):  # of sets that `re` finds odd
+            with warnings.catch_warnings(action="ignore"):  # `re` warns of some character sets
                 pattern = GitIgnoreSpecPattern(body)
         except (ValueError, re.error) as error:
-            if file.name == OWN_FILE:  # git passes over one of its own that it cannot read
+            if file.name == OWN_FILE:  # git skips a .gitignore line that it cannot parse
                 raise ClientError(f"{name}:{number}: `{line}` is no pattern: {error}") from None
         else:
             rules.append(Rule(file.parent, f"{name}:{number}", line, pattern))

@@ -41,7 +41,7 @@ def pack(
 
 
 def check_entrypoint(chosen: Selection, entrypoint: Entrypoint) -> None:
-    """A module that is not here may be installed, so only one that stays behind is refused."""
+    """A module that is not here may be installed, so only one that is left out is refused."""
     if not any(path in chosen.files for path in entrypoint.files):
         for path in entrypoint.files:
             if (chosen.folder / path).is_file() and (why := LeftOut(chosen.reasons()).why(path)):

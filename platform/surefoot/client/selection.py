@@ -1,4 +1,4 @@
-"""Which files of a folder are uploaded, and why each of the others stays behind."""
+"""Which files of a folder are uploaded, and why each of the others is left out."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _CREDENTIAL_NAMES = re.compile(
 )
 _PLACEHOLDERS = (".example", ".sample", ".template", ".py", ".md")
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----")
-_KEY_BYTES = 16 << 10  # a larger file is no key
+_KEY_BYTES = 16 << 10  # a larger file is not a private key
 
 
 class Reason(NamedTuple):
@@ -76,14 +76,14 @@ class Selection:
 
 @dataclass(frozen=True)
 class _Scope:
-    """What holds within one folder."""
+    """The ignore rules in force within one folder."""
 
     git_rules: list[Rule]
     own_rules: list[Rule]
-    git: GitList | None  # which, where there is one, stands in for `git_rules`
+    git: GitList | None  # if set, it is used instead of `git_rules`
     closed: frozenset[Path]  # links are followed, but not in a circle
-    own_word: Rule | None = None  # of `own_rules`, on a folder above
-    reason: Reason | None = None  # why a folder above stays behind
+    parent_rule: Rule | None = None  # the one of `own_rules` that matched a parent folder
+    reason: Reason | None = None  # why a parent folder is left out
 
 
 def select(folder: Path, most_files: int | None = None) -> Selection:
@@ -106,7 +106,7 @@ def select(folder: Path, most_files: int | None = None) -> Selection:
 
 
 def _rules_above(folder: Path) -> tuple[list[Rule], list[Rule]]:
-    """Those of the folders above, up to the root of the repository."""
+    """The ignore rules of the parent folders, up to the root of the repository."""
     chain = [folder, *folder.parents]
     root = next((index for index, path in enumerate(chain) if (path / ".git").exists()), 0)
     both: tuple[list[Rule], list[Rule]] = [], []
@@ -114,7 +114,7 @@ def _rules_above(folder: Path) -> tuple[list[Rule], list[Rule]]:
         for index in range(root, 0, -1):
             rules += read_rules(chain[index] / name, folder)
             if (rule := last_match(rules, chain[index - 1], True)) and not rule.keeps:
-                rules.clear()  # they disown this folder, yet the user asked for it
+                rules.clear()  # they ignore this very folder, but the user asked to upload it
                 break
     return both
 
@@ -132,18 +132,18 @@ def _walk(top: Path, folder: Path, scope: _Scope) -> Iterator[tuple[Path, Reason
         is_folder = path.is_dir()
         rule = last_match(scope.own_rules, path, is_folder)
         # `!*/` only lets a list of files reach into folders, and says nothing of what they hold.
-        word = rule if rule and rule.line != "!*/" else None if rule else scope.own_word
+        applied = rule if rule and rule.line != "!*/" else None if rule else scope.parent_rule
         by_default = _by_default(top, path, is_folder, scope)
-        if word is None or (word.keeps and rule is None and by_default):
+        if applied is None or (applied.keeps and rule is None and by_default):
             reason = by_default or scope.reason or _by_git(path, is_folder, scope)
         else:
-            reason = None if word.keeps else Reason(f"it matches {word}")
+            reason = None if applied.keeps else Reason(f"it matches {applied}")
         if not is_folder:
-            yield path, reason or _unfit(path, rule)
+            yield path, reason or _why_not_uploadable(path, rule)
         elif path.resolve() in scope.closed or path.name == ".surefoot":
             yield path, Reason("it is Surefoot's home folder, or a link to a folder above it")
-        elif reason is None or _may_keep_within(path, scope, by_git=not (word or by_default)):
-            within = replace(scope, own_word=word, reason=reason)
+        elif reason is None or _may_keep_within(path, scope, by_git=not (applied or by_default)):
+            within = replace(scope, parent_rule=applied, reason=reason)
             if path.is_symlink() or (path / ".git").exists():
                 within = replace(within, git=None if path.is_symlink() else GitList.of(path))
             if scope.git and path in scope.git.tracked and not any(path.iterdir()):
@@ -170,7 +170,7 @@ def _by_default(top: Path, path: Path, is_folder: bool, scope: _Scope) -> Reason
 
 def _by_git(path: Path, is_folder: bool, scope: _Scope) -> Reason | None:
     git = scope.git
-    # To git a link is no folder, so `data/` would not keep a link to the data at home.
+    # To git a link is no folder, so `data/` would not exclude a link named data.
     if (
         git
         and path in git.kept
@@ -190,7 +190,7 @@ def _may_keep_within(folder: Path, scope: _Scope, by_git: bool) -> bool:
     return any(rule.leads_into(folder) or (by_git and not rule.anchored) for rule in keeping)
 
 
-def _unfit(path: Path, rule: Rule | None) -> Reason | None:
+def _why_not_uploadable(path: Path, rule: Rule | None) -> Reason | None:
     if not path.is_file():
         what = "a link to nothing" if path.is_symlink() else "neither a file nor a folder"
         return Reason(f"it is {what}", surprising=True)

@@ -1,1 +1,1 @@
-"""What a job is: its spec, its states, and what its supervisor reports."""
+"""What a job is: its spec and its states."""

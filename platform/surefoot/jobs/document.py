@@ -58,7 +58,7 @@ def typed(text: str) -> Any:
 
 
 def is_text(path: Path) -> bool:
-    """Where `3.10`, `007` and `no` are text, whatever they look like."""
+    """Whether the field is always a string, even if it reads `3.10`, `007` or `no`."""
     match path:
         case ("name" | "entrypoint" | "secrets" | "pip" | "start_from", *_):
             return True
@@ -76,10 +76,10 @@ def refuse_invisible(text: str, path: Path, where: str = "") -> None:
 
 
 def load(source: str | bytes, at: Path = ()) -> Any:
-    """`at` is the place in a spec that it is for."""
+    """Parse YAML or JSON. `at` is the path of the spec's field that the text is for."""
     text = (source if isinstance(source, str) else _decoded(source)).removeprefix("\ufeff")
     try:
-        # JSON is not quite YAML: it may be indented with tabs, and it escapes emoji in halves.
+        # JSON is not quite YAML: it may be indented with tabs, and has surrogate escapes.
         if _JSON.match(text):
             data = json.loads(
                 text, object_pairs_hook=_unique, parse_int=_Number, parse_float=_Number
@@ -117,7 +117,7 @@ def _decoded(data: bytes) -> str:
 
 
 class _Number(str):
-    """One of JSON's, as it was typed."""
+    """A JSON number, kept as the text that was typed."""
 
 
 def _with_numbers(value: Any, path: Path) -> Any:
@@ -236,7 +236,7 @@ class _Reader:
 
 
 def _refuse_ambiguous(items: list[yaml.Node], path: Path) -> None:
-    """Numbers in brackets that lack their commas, or that have commas of their own."""
+    """Refuse a list of numbers with commas missing, or with commas inside a number."""
     plain = [it if isinstance(it, yaml.ScalarNode) and not it.style else None for it in items]
     for item in filter(None, plain):
         words = item.value.split()

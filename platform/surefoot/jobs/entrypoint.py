@@ -47,7 +47,7 @@ class Entrypoint:
 
     @classmethod
     def parse(cls, text: str) -> "Entrypoint":
-        """Raises `ValueError`. Takes all that was ever stored; new specs also pass `check`."""
+        """Raises `ValueError`. Lenient, for stored specs. New ones also pass `check`."""
         if re.match(r"\s*(python[0-9.]*\s+)?\S*\\\S", text):
             raise ValueError("write the script's path with forward slashes")
         words = shlex.split(_joined(text))
@@ -89,7 +89,7 @@ class Entrypoint:
 
 
 def check(text: str) -> None:
-    """Refuse what a shell would read otherwise than Surefoot does."""
+    """Refuse a command that a shell would interpret differently from Surefoot."""
     text = _joined(text)
     # Of the same length, without what is quoted or rightly escaped.
     bare = re.sub(rf"{_QUOTED}|\\(?! -)[^\w.]", lambda it: "_" * len(it[0]), text, flags=re.DOTALL)

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from surefoot.text import valid_unicode
 
-_ROOM = 60_000  # bytes: a zip's comment may have 64 KiB
+_MAX_COMMENT_BYTES = 60_000  # a zip's comment may have 64 KiB
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LeftOut:
             seen[kind := (posixpath.dirname(name.rstrip("/")), reason)] += 1
             places[name] = seen[kind]
         kept: dict[str, str] = {}
-        room = _ROOM
+        room = _MAX_COMMENT_BYTES
         for name in sorted(places, key=places.__getitem__):
             entry = {valid_unicode(name): self.reasons[name]}
             if (room := room - len(json.dumps(entry))) > 0:

@@ -1,4 +1,4 @@
-"""The sections of a job spec that change its arithmetic: a larger batch, and rarer exchanges."""
+"""The sections of a job spec that change its arithmetic: a larger batch, and periodic syncs."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -30,7 +30,7 @@ class Scaling(Section):
 
 
 class Sync(Section):
-    """How replicas are kept together. Also written as just the method."""
+    """How replicas are synchronised. Also written as just the method."""
 
     method: Annotated[Literal["allreduce", "local_sgd", "diloco", "easgd"], AnyCase] = "allreduce"
     every: Annotated[int, Field(ge=1, le=1_000_000), NotBool] = 1
@@ -59,7 +59,7 @@ class Sync(Section):
 
 
 def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
-    """Why this key cannot stand beside the rest of the spec."""
+    """Why this key conflicts with the rest of the spec, if it does."""
     if not (value.periodic if key == "sync" else value):
         return None
     if spec.get("kind") == "torchrun":

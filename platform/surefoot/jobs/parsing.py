@@ -16,7 +16,7 @@ from surefoot.jobs.section import Section
 from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, StartFrom, Workers
 from surefoot.text import valid_unicode
 
-_MOST_PROBLEMS = 20
+_MAX_PROBLEMS = 20
 _SECTIONS: dict[document.Path, type[Section]] = {
     (): JobSpec,
     ("workers",): Workers,
@@ -96,7 +96,7 @@ def _refuse_masks(spec: JobSpec) -> None:
         fields += [name] * (MASK in passwords_in(json.dumps(value)))
     if fields:
         message = f"holds {MASK} in place of a value that was hidden; put the value back"
-        raise SpecError(*(Problem(field, message) for field in fields[:_MOST_PROBLEMS]))
+        raise SpecError(*(Problem(field, message) for field in fields[:_MAX_PROBLEMS]))
 
 
 def dump_spec(spec: JobSpec) -> str:
@@ -107,7 +107,7 @@ def dump_spec(spec: JobSpec) -> str:
 def describe(errors: Sequence[Mapping[str, Any]]) -> list[Problem]:
     """Pydantic's errors about a spec or a part of one, in words for its author."""
     problems = []
-    for error in [e for e in errors if e["type"] != "default_factory_not_called"][:_MOST_PROBLEMS]:
+    for error in [e for e in errors if e["type"] != "default_factory_not_called"][:_MAX_PROBLEMS]:
         path = tuple(str(part) for part in error["loc"] if part not in _NOT_KEYS)
         message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if error["type"] == "extra_forbidden":

@@ -138,7 +138,7 @@ class JobSpec(Section):
 
     @property
     def credentials(self) -> list[str]:
-        """Those that the spec itself holds: under `env`, or in a URL."""
+        """The credentials that the spec itself holds: under `env`, or in a URL."""
         elsewhere = self.model_dump_json(include={"entrypoint", "pip", "params"})
         return credentials.in_environment(self.env) + credentials.in_variable("", elsewhere)
 

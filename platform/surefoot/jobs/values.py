@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 MAX_DEPTH = 24
-# What comes along with text from a page, and looks like a space or like nothing.
+# Characters that get pasted from web pages, and are invisible or look like a space.
 INVISIBLE = "\xa0\xad\u2000-\u200b\u200e\u200f\u202f\u205f\u2060\u3000\ufeff"
 _YEAR = 365 * 86400
 _UNITS = {
@@ -28,7 +28,7 @@ def name_of(character: str) -> str:
 
 
 def keys_for(data: Any, parts: Sequence[str]) -> list[str]:
-    """The keys that a dotted name leads along. One that is there, dots and all, is taken whole."""
+    """Split a dotted name into nested keys. An existing key that contains dots stays whole."""
     keys, start = [], 0
     while start < len(parts):
         here = data if isinstance(data, dict) else {}
@@ -78,7 +78,7 @@ def _seconds(value: object) -> object:
 
 
 def any_case(value: object) -> object:
-    """For one of a few words, which people write as in DiLoCo or TPE."""
+    """Make a choice case-insensitive, since people write DiLoCo or TPE."""
     return value.strip().lower() if isinstance(value, str) else value
 
 

@@ -1,4 +1,4 @@
-"""Giving each job its `min`, whole or not at all."""
+"""Gang admission: a job gets all of its `min` workers, or none."""
 
 import heapq
 import math
@@ -16,7 +16,7 @@ def admit_all(plan: Plan) -> list[Claim]:
     """Returns the jobs that lacked their `min`, in the order in which they were served."""
     admission = _Admission(plan)
     served = []
-    for claim in _in_turn(plan):
+    for claim in _admission_order(plan):
         served.append(claim)
         if claim.job.status == "queued":
             admission.start(claim)
@@ -25,7 +25,7 @@ def admit_all(plan: Plan) -> list[Claim]:
     return served
 
 
-def _in_turn(plan: Plan) -> Iterator[Claim]:
+def _admission_order(plan: Plan) -> Iterator[Claim]:
     """By priority; then jobs already under way; then the oldest job of the owner who has least."""
     short = [c for c in plan.claims if c.job.status != "stopping" and c.size < c.job.min]
     short.sort(key=lambda claim: -claim.job.priority)
@@ -54,8 +54,8 @@ class _Admission:
         started = [claim for claim in reversed(plan.claims) if claim.job.status == "started"]
         self.running = sorted(started, key=lambda claim: claim.job.priority)
         self.donors = [claim for claim in started if claim.spare > 0]
-        # What failed attempts found, by shape and victims. Admitting a job only ever lessens it,
-        # so most of a long queue is turned down without a search.
+        # How many workers fitted in each failed attempt, by shape and victims. Admitting a job only
+        # lowers that, so most of a long queue is turned down without a search.
         self.found: dict[tuple[Shape, tuple[Claim, ...]], int] = {}
 
     def start(self, claim: Claim) -> None:
@@ -83,20 +83,20 @@ class _Admission:
         start = plan.mark()
         plan.place(claim, job.min - claim.size)
         shrink_for(plan, claim, job.min - claim.size, self.donors)
-        if claim.size < job.min and not self._nodes_will_do(claim):
+        if claim.size < job.min and not self._new_nodes_suffice(claim):
             self._use_avoided_nodes(claim)
-        if claim.size < job.min and not self._nodes_will_do(claim):
+        if claim.size < job.min and not self._new_nodes_suffice(claim):
             preempt_for(plan, claim, may_stop(plan, claim, self.running))
         if claim.size < job.min:
             if (claim.size and any(job.training.values())) or plan.avoided(job, lately=True):
                 plan.ask_for_nodes(claim, job.min - claim.size)
             else:
-                # It cannot train on a part of its `min`, and to hold that could deadlock.
+                # It cannot train below its `min`, and holding those workers could deadlock.
                 plan.undo(start)
                 plan.requeue(claim, reasons.lost_its_room(job))
         self.found.clear()
 
-    def _nodes_will_do(self, claim: Claim) -> bool:
+    def _new_nodes_suffice(self, claim: Claim) -> bool:
         avoided_since = min(claim.job.avoid.values(), default=self.plan.now)
         if self.plan.now - avoided_since >= self.plan.policy.node_patience:
             return False
@@ -162,7 +162,7 @@ class _Admission:
 
 
 def _most_freed(victims: Sequence[Claim], shape: Shape) -> int:
-    """No more workers of this shape than this can take the victims' place."""
+    """An upper bound on the workers of this shape that fit where the victims are."""
     workers: defaultdict[Shape, int] = defaultdict(int)
     for victim in victims:
         workers[victim.shape] += victim.size

@@ -1,7 +1,8 @@
-"""Handing the room that no job's `min` needs to the elastic jobs that it speeds up most.
+"""Gives the capacity that no job's `min` needs to the elastic jobs that it speeds up most.
 
-A job's turn comes by what it has times the drag of its next rung. Among one owner's jobs that
-maximises, greedily, the product of their speeds. Jobs that scale alike get equal shares.
+The next workers go to the job with the lowest price: its share of the cluster times the
+inefficiency of growing it (see `SpeedupCurve.above`). Among one owner's jobs that greedily
+maximises the product of their speeds. Jobs that scale alike get equal shares.
 """
 
 import heapq
@@ -12,27 +13,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.scheduling.ladder import HOLDER_MARGIN
 from surefoot.scheduling.model import Shape
 from surefoot.scheduling.plan import Claim, Plan
 from surefoot.scheduling.pool import Pool, pack
 from surefoot.scheduling.reclaim import shrink_for
+from surefoot.scheduling.speedup_curve import HOLDER_MARGIN
 
 
 def grow(plan: Plan) -> None:
     """Share out free room."""
     growing = [claim for claim in plan.claims if _may_grow(plan, claim)]
     sizes = _fair_sizes(plan, plan.free, {claim: claim.size for claim in growing})
-    if not _place_anew(plan, sizes):
+    if not _repack_starting_jobs(plan, sizes):
         _place(plan, sizes)
-    # Packed, the workers may leave gaps other than those they were counted with.
+    # Real placement may leave other gaps than the first-fit estimate did, so fill those too.
     while _place(plan, _fair_sizes(plan, plan.free, {claim: claim.size for claim in growing})):
         pass
 
 
 def even_out(plan: Plan) -> None:
     """Move spare workers from jobs that have more than their fair share to those with less."""
-    takers = [claim for claim in plan.claims if _may_grow(plan, claim) and _has_use(claim)]
+    takers = [
+        claim for claim in plan.claims if _may_grow(plan, claim) and _has_started_training(claim)
+    ]
     settled = plan.now - plan.policy.settle
     donors = [claim for claim in plan.claims if claim.spare > 0 and claim.job.grown_at <= settled]
     if not takers or not donors:
@@ -49,13 +52,13 @@ def even_out(plan: Plan) -> None:
     takers.sort(key=lambda c: (-c.job.priority, plan.share[c.job.owner], c.size * c.cost))
     for taker in takers:
         while over and taker.size < fair[taker]:
-            goal = fair[taker] if taker.ladder.even else taker.ladder.above(taker.size)[0]
-            mark, may_give = plan.mark(), _evens_out(plan, taker, over)
-            if not taker.ladder.even:
+            goal = fair[taker] if taker.curve.linear else taker.curve.above(taker.size)[0]
+            mark, may_give = plan.mark(), _may_give_to(plan, taker, over)
+            if not taker.curve.linear:
                 plan.place(taker, goal - taker.size)
             shrink_for(plan, taker, goal - taker.size, over, may_give)
             if taker.size < goal:
-                if not taker.ladder.even:  # a part of a step up is of no use
+                if not taker.curve.linear:  # it would not reach its next useful size
                     plan.undo(mark)
                 break
 
@@ -64,12 +67,12 @@ def ask_for_more(plan: Plan) -> None:
     """Turn what running jobs still want into demand, as far as new nodes could meet it."""
     if not plan.autoscaling:
         return
-    # No new node is needed for room that is here, but is too little for the next rung, or is
-    # left alone while a change settles.
+    # No new node is needed for room that is here, but is too little for the next useful size, or
+    # is left alone while a change settles.
     idle = {
         claim: min(_room(plan, claim), claim.want - claim.size - claim.demand)
         for claim in plan.claims
-        if claim.admitted and claim.job.status == "started" and _has_use(claim)
+        if claim.admitted and claim.job.status == "started" and _has_started_training(claim)
         if claim.size + claim.demand < claim.want
     }
     wanting = {claim: claim.size + claim.demand + room for claim, room in idle.items()}
@@ -85,7 +88,7 @@ def trim(plan: Plan) -> None:
     for claim in plan.claims:
         if claim.admitted and not claim.demand:
             yielded = claim.size < claim.kept
-            plan.shed(claim, claim.ladder.floor(claim.size))
+            plan.shed(claim, claim.curve.floor(claim.size))
             if not yielded:
                 claim.kept = min(claim.kept, claim.size)
 
@@ -102,15 +105,15 @@ def _may_grow(plan: Plan, claim: Claim) -> bool:
     return claim.admitted and claim.size < claim.want and not is_settling(plan, claim)
 
 
-def _has_use(claim: Claim) -> bool:
-    """Until a job has shown what it can use, it gets free room but nothing that has a price."""
+def _has_started_training(claim: Claim) -> bool:
+    """Until a job has started training, it gets idle capacity only: no shrinks, no new nodes."""
     return claim.job.useful is not None or any(claim.job.training.values())
 
 
-def _evens_out(plan: Plan, taker: Claim, over: Mapping[Claim, int]) -> Callable[[Claim], bool]:
+def _may_give_to(plan: Plan, taker: Claim, over: Mapping[Claim, int]) -> Callable[[Claim], bool]:
     """A move never leaves the taker ahead of the donor, so it is never made in reverse."""
-    rung, drag = taker.ladder.above(taker.size)
-    asked = _price(taker, plan.share[taker.job.owner], taker.size, rung, drag)
+    next_size, inefficiency = taker.curve.above(taker.size)
+    asked = _price(taker, plan.share[taker.job.owner], taker.size, next_size, inefficiency)
 
     def may_give(donor: Claim) -> bool:
         if donor not in over or donor.size <= over[donor] or donor.spare <= 0:
@@ -118,10 +121,10 @@ def _evens_out(plan: Plan, taker: Claim, over: Mapping[Claim, int]) -> Callable[
         if donor.job.priority != taker.job.priority:
             return donor.job.priority < taker.job.priority
         same_owner = donor.job.owner == taker.job.owner
-        if not (donor.ladder.even and taker.ladder.even):
-            lower, drag = donor.ladder.below(donor.size)
+        if not (donor.curve.linear and taker.curve.linear):
+            lower, inefficiency = donor.curve.below(donor.size)
             share = plan.share[donor.job.owner] - (donor.size - lower) * donor.cost
-            held = _price(donor, share, lower, donor.size, drag)
+            held = _price(donor, share, lower, donor.size, inefficiency)
             return held.job > asked.job if same_owner else held.owner > asked.owner
         if same_owner:
             gap = donor.size * donor.cost - taker.size * taker.cost
@@ -133,27 +136,27 @@ def _evens_out(plan: Plan, taker: Claim, over: Mapping[Claim, int]) -> Callable[
 
 
 class _Price(NamedTuple):
-    """The lower, the sooner a step up is granted: among its owner's jobs, and among owners."""
+    """The lowest grows first. `job` ranks one owner's jobs, and `owner` ranks the owners."""
 
     job: float
     owner: float
 
 
-def _price(claim: Claim, share: int, size: int, rung: int, drag: float) -> _Price:
-    if claim.ladder.fitted and rung <= claim.size:
-        drag /= HOLDER_MARGIN
-    halfway = (rung - size - 1) / 2 * claim.cost
-    return _Price((size * claim.cost + halfway) * drag, (share + halfway) * drag)
+def _price(claim: Claim, share: int, size: int, next_size: int, inefficiency: float) -> _Price:
+    if claim.curve.fitted and next_size <= claim.size:
+        inefficiency /= HOLDER_MARGIN
+    halfway = (next_size - size - 1) / 2 * claim.cost
+    return _Price((size * claim.cost + halfway) * inefficiency, (share + halfway) * inefficiency)
 
 
 def _place(plan: Plan, sizes: Mapping[Claim, int]) -> int:
-    """Jobs that have nodes go first, to stay on them; then the largest, while the gaps are."""
+    """Place running jobs first, so that they keep their nodes; then new ones, largest first."""
     growing = [claim for claim, size in sizes.items() if size > claim.size]
     growing.sort(key=lambda c: (not c.size, -c.shape.gpus, -(sizes[c] - c.size) * c.cost))
     return sum(plan.place(claim, sizes[claim] - claim.size) for claim in growing)
 
 
-def _place_anew(plan: Plan, sizes: Mapping[Claim, int]) -> bool:
+def _repack_starting_jobs(plan: Plan, sizes: Mapping[Claim, int]) -> bool:
     """Place again, whole, the jobs that are about to start. Changes nothing if that fails."""
 
     def can_start(claim: Claim) -> bool:
@@ -174,12 +177,12 @@ def _place_anew(plan: Plan, sizes: Mapping[Claim, int]) -> bool:
 
 
 def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Claim, int]:
-    """Deal the pool out one rung at a time: by priority, then to the lowest price.
+    """Grow jobs one useful size at a time: by priority, then by the lowest price.
 
     Ties go to the job that has the workers already. Neither the plan nor the pool is changed.
     """
     sizes = dict(floors)
-    take = _first_fit(pool, heed_bars=pool is not plan.future)
+    take = _first_fit(pool, skip_barred=pool is not plan.future)
     share = Counter(plan.share)
     for claim, size in sizes.items():
         share[claim.job.owner] += (size - claim.size) * claim.cost
@@ -190,7 +193,7 @@ def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Cla
 
     def turn(at: int) -> tuple[float, bool, int]:
         claim = wanting[at]
-        steps[at] = claim.ladder.above(size := sizes[claim])
+        steps[at] = claim.curve.above(size := sizes[claim])
         return _price(claim, 0, size, *steps[at]).job, size >= claim.size, at
 
     def owners_turn(owner: str) -> tuple[float, bool, int, str]:
@@ -217,13 +220,13 @@ def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Cla
     return sizes
 
 
-def _first_fit(pool: Pool, *, heed_bars: bool) -> Callable[[Claim, int], bool]:
-    """A way to take room for all of some workers, or none, from a copy of the pool."""
+def _first_fit(pool: Pool, *, skip_barred: bool) -> Callable[[Claim, int], bool]:
+    """Returns `take(claim, workers)`, which reserves all or none of them in a copy of the pool."""
     cpu_units, gpus = pool.cpu_units.tolist(), pool.gpus.tolist()
     open_nodes: dict[tuple[Shape, frozenset[int]], list[int]] = {}
 
     def take(claim: Claim, workers: int) -> bool:
-        shape, key = claim.shape, (claim.shape, claim.barred if heed_bars else frozenset())
+        shape, key = claim.shape, (claim.shape, claim.barred if skip_barred else frozenset())
         if key not in open_nodes:
             open_nodes[key] = np.flatnonzero(pool.room(*key))[::-1].tolist()
         nodes = open_nodes[key]

@@ -115,7 +115,7 @@ class Allocation:
 
     nodes: dict[str, int]  # node id -> workers
     reason: str
-    satisfied: bool = False  # it has all that it asked for, so the reason is no news
+    satisfied: bool = False  # it has all that it asked for, so the reason need not be shown
     requeue: bool = False  # stop it with a checkpoint, and put it back in the queue
     promised: bool = False  # room is being made for it
     yielded: bool = False  # it gives workers to another job

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from surefoot.scheduling.ladder import Ladder
 from surefoot.scheduling.model import GROUP_LABEL, Amount, ClusterSnapshot, Job, Node, Shape
 from surefoot.scheduling.pool import Pool, pack
+from surefoot.scheduling.speedup_curve import SpeedupCurve
 
 # The most nodes of one group that a plan counts on. Demand beyond them shows as they arrive.
 MOST_NEW_NODES = 10_000
@@ -19,10 +19,10 @@ class Claim:
     job: Job
     shape: Shape
     cost: int  # one worker's share of the cluster, by the resource it takes most of
-    ladder: Ladder
-    want: int  # its top rung
+    curve: SpeedupCurve
+    want: int  # its largest useful size
     present: dict[int, int]  # workers that may exist now, whatever the plan says
-    barred: frozenset[int] = frozenset()
+    barred: frozenset[int] = frozenset()  # nodes that it avoids
     nodes: dict[int, int] = field(default_factory=dict)
     size: int = 0
     arriving: int = 0  # of `size`, those that are not present, and may have to wait for their room
@@ -37,11 +37,12 @@ class Claim:
 
     @property
     def spare(self) -> int:
+        """Its workers above its `min`, which it can give to other jobs."""
         return self.size - self.arriving - self.job.min if self.admitted else 0
 
 
 class Plan:
-    """`free` is the room once leaving workers have gone, and `ready` the part of it there now."""
+    """`free` is the capacity once leaving workers have gone. `ready` is what is free already."""
 
     def __init__(self, snapshot: ClusterSnapshot) -> None:
         self.now, self.policy = snapshot.now, snapshot.policy
@@ -100,7 +101,7 @@ class Plan:
             self._apply(claim, node, -workers)
 
     def place(self, claim: Claim, workers: int) -> int:
-        """Put up to so many workers in free room, and say how many fitted."""
+        """Place workers in free capacity, as far as they fit. Returns how many did."""
         goal = claim.size + workers
         for pool in (self.ready, self.free):
             for node in list(claim.nodes):
@@ -117,7 +118,7 @@ class Plan:
         return workers - (goal - claim.size)
 
     def shed(self, claim: Claim, size: int) -> None:
-        """Down to so many: first workers that have yet to join, then the thinnest nodes'."""
+        """Shrink a job: first workers yet to join, then those on nodes where it has fewest."""
         for floor in (self._located(claim.job.training), {}) if claim.size > size else ():
             for node in sorted(claim.nodes, key=lambda node: (claim.nodes[node], node)):
                 gone = min(claim.size - size, max(0, claim.nodes[node] - floor.get(node, 0)))
@@ -165,8 +166,8 @@ class Plan:
         for node, workers in present.items():
             self.ready.take(shape, node, workers)
         cost = max(shape.gpus * self._cpu_units, shape.cpu_units * self._gpus)
-        ladder = Ladder(job, sum(job.assigned.values()))
-        claim = Claim(job, shape, cost, ladder, ladder.rungs[-1], present)
+        curve = SpeedupCurve(job, sum(job.assigned.values()))
+        claim = Claim(job, shape, cost, curve, curve.sizes[-1], present)
         if job.status == "started":
             self.admit(claim)
             self._keep_what_it_may(claim, assigned)

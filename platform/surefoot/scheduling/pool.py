@@ -13,7 +13,7 @@ Counts = NDArray[np.int64]
 
 
 class Pool:
-    """Nodes are known by their position. A node's amounts go below zero when it is overdrawn."""
+    """Nodes are known by their position. An oversubscribed node's amounts are negative."""
 
     def __init__(self, amounts: Sequence[Amount], labels: Sequence[Mapping[str, str]]) -> None:
         self.cpu_units = np.array([round(a.cpus * CPU) for a in amounts], dtype=np.int64)
@@ -64,7 +64,7 @@ class Pool:
 def pack(room: Counts, workers: int) -> Iterator[tuple[int, int]]:
     """Spread up to `workers` over as few nodes as can be: (node, workers on it).
 
-    The roomiest nodes are filled first. The rest goes where it fits most tightly, which leaves
+    The emptiest nodes are filled first. The rest goes where it fits most tightly, which leaves
     large gaps for large jobs and whole nodes for the autoscaler to remove.
     """
     nodes = np.flatnonzero(room)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from surefoot.scheduling import reasons
 from surefoot.scheduling.plan import Claim, Plan
 
-Consent = Callable[[Claim], bool]
+MayGive = Callable[[Claim], bool]
 
 
 def has_spare(donor: Claim) -> bool:
@@ -14,30 +14,30 @@ def has_spare(donor: Claim) -> bool:
 
 
 def shrink_for(
-    plan: Plan, claim: Claim, workers: int, donors: Iterable[Claim], may_give: Consent = has_spare
+    plan: Plan, claim: Claim, workers: int, donors: Iterable[Claim], may_give: MayGive = has_spare
 ) -> int:
-    """Give `claim` up to so many workers in place of others' spare ones, and say how many."""
+    """Give `claim` up to `workers` by shrinking others toward their `min`. Returns how many."""
     goal = claim.size + workers
     tried = {node for node in claim.nodes if plan.may_use(claim, node)}
     _fill(plan, claim, sorted(tried), goal, may_give)
     if claim.size < goal:
-        richest = [(_poverty(plan, d), at, d) for at, d in enumerate(donors) if may_give(d)]
-        heapq.heapify(richest)
-        while richest and claim.size < goal:
-            _, at, donor = heapq.heappop(richest)
+        queue = [(_donor_rank(plan, d), at, d) for at, d in enumerate(donors) if may_give(d)]
+        heapq.heapify(queue)
+        while queue and claim.size < goal:
+            _, at, donor = heapq.heappop(queue)
             nodes = [n for n in donor.nodes if n not in tried and plan.may_use(claim, n)]
             if nodes and may_give(donor):
                 node = min(nodes, key=lambda node: (donor.nodes[node], node))
                 tried.add(node)
                 _fill(plan, claim, [node], goal, may_give)
-                heapq.heappush(richest, (_poverty(plan, donor), at, donor))
+                heapq.heappush(queue, (_donor_rank(plan, donor), at, donor))
     return workers - (goal - claim.size)
 
 
 def may_stop(plan: Plan, claim: Claim, running: Sequence[Claim]) -> list[Claim]:
     """The jobs that may be stopped for `claim`, in the order in which they would be.
 
-    Those are jobs of lower priority, and equals that were let past it while it waited. So
+    Those are jobs of lower priority, and equals that were backfilled while it waited. So
     backfilling needs no estimate of run times, and leaves no room idle. Each victim ranks
     strictly below `claim` in (priority, age), so two jobs can never stop each other in turn.
     """
@@ -116,20 +116,20 @@ def _give_back(plan: Plan, claim: Claim, to: Claim, nodes: dict[int, int], slack
     return slack
 
 
-def _poverty(plan: Plan, claim: Claim) -> tuple[int, float, float, float]:
-    """Least for the job that should be the first to give up a worker."""
-    job, (_, drag) = claim.job, claim.ladder.below(claim.size)
+def _donor_rank(plan: Plan, claim: Claim) -> tuple[int, float, float, float]:
+    """A sort key: the job with the lowest gives up a worker first."""
+    job, (_, inefficiency) = claim.job, claim.curve.below(claim.size)
     share, own = plan.share[job.owner], claim.size * claim.cost
-    return job.priority, -share * drag, -own * drag, -job.queued_at
+    return job.priority, -share * inefficiency, -own * inefficiency, -job.queued_at
 
 
-def _fill(plan: Plan, claim: Claim, nodes: Iterable[int], goal: int, may_give: Consent) -> None:
+def _fill(plan: Plan, claim: Claim, nodes: Iterable[int], goal: int, may_give: MayGive) -> None:
     for node in nodes:
-        while claim.size < goal and _clear_a_place(plan, claim, node, may_give):
+        while claim.size < goal and _free_one_slot(plan, claim, node, may_give):
             plan.move(claim, node, 1)
 
 
-def _clear_a_place(plan: Plan, claim: Claim, node: int, may_give: Consent) -> bool:
+def _free_one_slot(plan: Plan, claim: Claim, node: int, may_give: MayGive) -> bool:
     mark = plan.mark()
     while not plan.free.room_on(claim.shape, node):
         lacks_gpus = claim.shape.gpus > max(0, plan.free.gpus.item(node))
@@ -141,7 +141,7 @@ def _clear_a_place(plan: Plan, claim: Claim, node: int, may_give: Consent) -> bo
         if not donors:
             plan.undo(mark)
             return False
-        plan.move(min(donors, key=lambda donor: _poverty(plan, donor)), node, -1)
+        plan.move(min(donors, key=lambda donor: _donor_rank(plan, donor)), node, -1)
     for donor, _, _ in plan.journal[mark:]:
         donor.yields_to = claim.job.name
     return True

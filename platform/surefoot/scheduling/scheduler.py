@@ -54,14 +54,14 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
 
 
 def _hand_over(plan: Plan, claim: Claim) -> dict[str, int]:
-    """As much of a job's planned room as can be used now, and would shorten its step."""
+    """The part of a job's planned workers that can start now and would shorten its step."""
     ready = {
         node: min(new, plan.ready_at_first.room_on(claim.shape, node))
         for node, workers in claim.nodes.items()
         if (new := workers - claim.present.get(node, 0)) > 0
     }
     staying = claim.size - claim.arriving
-    useful = max(0, claim.ladder.floor(staying + sum(ready.values())) - staying)
+    useful = max(0, claim.curve.floor(staying + sum(ready.values())) - staying)
     nodes = {}
     for node, workers in sorted(claim.nodes.items()):
         if node in ready:
@@ -85,6 +85,8 @@ def _why_no_more(plan: Plan, claim: Claim, size: int) -> str:
         return f"it avoids {reasons.count(len(claim.barred), 'node')} where its workers failed"
     if fair_share.is_settling(plan, claim):
         return "it has just given workers to another job"
-    if (rung := claim.ladder.above(size)[0]) > size + 1:
-        return f"it would take {rung} to shorten its step, and the cluster cannot spare so many"
+    if (next_size := claim.curve.above(size)[0]) > size + 1:
+        return (
+            f"it would take {next_size} to shorten its step, and the cluster cannot spare so many"
+        )
     return "the cluster has no more to spare"

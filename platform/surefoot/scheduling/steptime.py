@@ -71,7 +71,7 @@ class Timings:
         self.batch_size = 0.0  # of the newest
 
     def add(self, sample: Sample, now: float = 0) -> None:
-        """One that makes no sense is dropped: a script can log these names too."""
+        """Drops an implausible sample, since a script can log these metric names too."""
         if not all(0 <= value < 1e15 for value in sample):
             return
         if min(sample.workers, sample.batch_size) < 1 or sample.step_seconds < 1e-9:
@@ -84,7 +84,7 @@ class Timings:
         self._added_at[workers], self.batch_size = now, sample.batch_size
 
     def forget(self, before: float) -> bool:
-        """Returns whether there was anything so old."""
+        """Drop old samples. Returns whether there were any."""
         old = [workers for workers, at in self._added_at.items() if at < before]
         for workers in old:
             del self._samples[workers], self._added_at[workers]
