@@ -3,7 +3,7 @@
 from statistics import fmean, median
 
 from benchmarks.methods.jobs import is_quick, metrics
-from surefoot.training.batch_scaling import Pace
+from surefoot.training.batch_scaling import BatchScaling
 
 _SETTLED = 20  # steps
 
@@ -23,7 +23,7 @@ def main() -> None:
         )
         print(f"{model}: even {even:.0f} ms, by speed {dealt:.0f} ms, {even / dealt:.2f} times")
         calm = _seconds(model, 40 if quick else 240, 0, False)
-        every = Pace.noise_every
+        every = BatchScaling.noise_every
         extra = median(took / calm[n - 1] - 1 for n, took in calm.items() if (n + 1) % every == 0)
         print(f"  reading the noise adds {extra / every:.2%} to a mean step")
 
