@@ -95,7 +95,8 @@ class Job:
         self.say(members, lambda _: m.Stepped(number, 1))
 
     def begin(self) -> None:
-        self.supervisor.sync(self.orders)
+        while not self.started:  # until the supervisor has claimed its attempt number
+            self.supervisor.sync(self.orders)
         self.say(self.started, lambda _: m.Hello(1))
         self.say(self.started, lambda _: m.Ready())
         self.say(self.started, lambda _: m.Admitted())

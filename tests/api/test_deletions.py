@@ -9,7 +9,7 @@ from sqlalchemy.exc import OperationalError
 from surefoot.storage import Storage
 from surefoot.store import steering, sweeps
 from surefoot.sweeps import driver
-from tests.support.waiting import until
+from surefoot_harness.waiting import until
 
 pytest_plugins = ["tests.support.service"]
 

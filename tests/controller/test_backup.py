@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.clusters import RayCluster, Server, alive, until
+from surefoot_harness.ray_cluster import RayCluster, alive
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.paced import STEPS, PacedJob, undisturbed_digest
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(600)]

@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.support.clusters import Server, alive, session_members, until
+from surefoot_harness.ray_cluster import alive, session_members
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.paced import PacedJob
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(600)]

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.clusters import RayCluster, Server, alive, until
+from surefoot_harness.ray_cluster import RayCluster, alive
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.paced import STEPS, PacedJob
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]

@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.clusters import Server, alive, session_members, until
+from surefoot_harness.ray_cluster import alive, session_members
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.needs import program
 from tests.support.paced import SPEC, PacedJob
 

@@ -8,7 +8,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.clusters import Server, until
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.paced import PacedJob
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow, pytest.mark.timeout(600)]

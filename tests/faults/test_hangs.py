@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 
 from surefoot.checkpoints import catalog
+from surefoot_harness.ray_cluster import alive
+from surefoot_harness.waiting import until
 from tests.support import mlp
-from tests.support.clusters import alive, until
 
 pytestmark = pytest.mark.ray
 

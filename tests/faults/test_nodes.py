@@ -2,8 +2,9 @@
 
 import pytest
 
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support import mlp
-from tests.support.clusters import Server, until
 from tests.support.jobs import FAULTS
 from tests.support.paced import PacedJob
 

@@ -11,7 +11,7 @@ from surefoot.storage import Storage
 from surefoot.supervision import committer
 from surefoot.supervision.committer import Committed, Committer, Superseded
 from surefoot.workers.elastic.start_state import find_start_state
-from tests.support.clusters import until
+from surefoot_harness.waiting import until
 
 SPEC = JobSpec(entrypoint="train.py", checkpoint={"keep": 2})
 

@@ -11,7 +11,7 @@ from surefoot.protocol.reports import Launch, LogLine, MetricPoint, Orders
 from surefoot.storage import Storage
 from surefoot.supervision.supervisor import Supervisor
 from surefoot.workers.elastic.output_files import Outputs
-from tests.support.waiting import until
+from surefoot_harness.waiting import until
 
 
 class Attempt:

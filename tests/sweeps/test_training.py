@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.clusters import Server, until
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 

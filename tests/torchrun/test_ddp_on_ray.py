@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.support.clusters import RayCluster, Server, alive, until
+from surefoot_harness.ray_cluster import RayCluster, alive
+from surefoot_harness.server import Server
+from surefoot_harness.waiting import until
 from tests.support.jobs import Job
 from tests.support.ray_attempts import RayDriver
 

@@ -12,7 +12,8 @@ import pytest
 from surefoot.checkpoints import catalog
 from surefoot.local_runner.runner import LocalAttempt
 from surefoot.storage import Storage
-from tests.support.clusters import alive, until
+from surefoot_harness.ray_cluster import alive
+from surefoot_harness.waiting import until
 from tests.support.jobs import Job, run
 
 pytest_plugins = ["tests.support.servers"]

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from surefoot.checkpoints import catalog
+from surefoot_harness.ray_cluster import alive
+from surefoot_harness.waiting import until
 from tests.support.cases import REGRESSION, assert_close, failure, script
-from tests.support.clusters import alive, until
 from tests.support.jobs import Job, run
 
 LOOP = """

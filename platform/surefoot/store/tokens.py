@@ -9,6 +9,7 @@ from enum import StrEnum
 from sqlalchemy import Connection, delete, insert, select
 
 from surefoot.store.tables import tokens
+from surefoot.text import valid_unicode
 
 
 class Role(StrEnum):
@@ -51,4 +52,4 @@ def revoke_token(connection: Connection, name: str) -> bool:
 
 def token_hash(token: str) -> str:
     # A token is 256 random bits, so a slow or salted hash would add nothing.
-    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+    return hashlib.sha256(valid_unicode(token).encode()).hexdigest()
