@@ -9,7 +9,8 @@ from ray.exceptions import ActorUnavailableError, RayError
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.workers import process
-from surefoot.workers.worker import Host, Worker
+from surefoot.workers.main import run_worker
+from surefoot.workers.worker import Host
 
 if TYPE_CHECKING:
     from surefoot.training.comm.transport import Transport
@@ -57,4 +58,4 @@ class WorkerActor:
         host = Host(
             _RayWire(supervisor, name), ray.util.get_node_ip_address(), gpus, _new_transport
         )
-        Worker(launch, name, host).run()
+        run_worker(launch, name, host)

@@ -50,3 +50,9 @@ def describe_driver() -> str:
         return f"NVIDIA driver {pynvml.nvmlSystemGetDriverVersion()}"
     except pynvml.NVMLError as error:
         return f"no working NVIDIA driver ({error})"
+
+
+def is_hardware_error(error: str) -> bool:
+    """Whether an exception's text points at the GPU itself, and not at the script."""
+    signs = ("uncorrectable", "fallen off the bus", "busy or unavailable", "over nvlink")
+    return "CUDA" in error and any(sign in error for sign in signs)

@@ -105,8 +105,8 @@ def test_storage_that_neither_answers_nor_fails_is_warned_of(spread):
     hang = """
 import time
 from surefoot.checkpoints import catalog
-from surefoot.workers.elastic import checkpoint_writer
-checkpoint_writer.STORAGE_SILENCE, write = 1, catalog.write_file
+from surefoot.workers.elastic import publisher
+publisher.STORAGE_SILENCE, write = 1, catalog.write_file
 def hanging(*arguments):
     while not os.path.exists(os.environ["MARKS"] + "/back"):
         time.sleep(0.05)

@@ -50,7 +50,7 @@ def write_late(*arguments):
     if once("writing"):
         while not os.path.exists(os.environ["MARKS"] + "/awake"): pass
         (run.output_dir / "stale.txt").touch()
-        run._session.leader.publish()
+        run._session.files.sync_alone()
         run._session.leader.log({"loss": -1.0}, 0)
     return write(*arguments)
 catalog.write_file = write_late

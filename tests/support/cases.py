@@ -7,6 +7,7 @@ with Surefoot, and `plain` the same training without it.
 import random
 import textwrap
 import zlib
+from dataclasses import replace
 
 import torch
 
@@ -44,6 +45,30 @@ def move_and_track(**objects):
 
 run.track = move_and_track
 """
+# Armed by a file, it kills its worker after so many changes of activity within the next step.
+_DYING = """
+import os, pathlib, signal
+from surefoot.training.progress import Progress
+from surefoot.training.state.position import Position
+
+armed, left = pathlib.Path(os.environ["MARKS"], f"die-{os.getpid()}"), None
+switch, finish_step = Progress._switch, Position.finish_step
+
+def switch_or_die(progress, activity):
+    global left
+    if left is None and activity == "data" and armed.exists():
+        left = int(armed.read_text())
+    if left is not None and (left := left - 1) < 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    switch(progress, activity)
+
+def finish_or_die(*arguments):
+    if armed.exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+    finish_step(*arguments)
+
+Progress._switch, Position.finish_step = switch_or_die, finish_or_die
+"""
 _TAIL = "\nif run.is_leader:\n    torch.save(result(), run.output_dir / 'model.pt')\n"
 
 # 40 samples and a small network, for cases that are not about either.
@@ -80,15 +105,19 @@ def assert_close(actual, expected, tolerance=1e-9):
 
 
 def disturbed(folder, text, steps, **spec):
-    """Succeeds through a grow, a kill, a resize, a pause and a total loss, in a seeded order."""
+    """Succeeds through a grow, a kill, a resize, a pause and a total loss, in a seeded order.
+
+    The kill mostly strikes inside a step: as a worker loads, computes, sums or waits.
+    """
     chance = random.Random(zlib.crc32(text.encode()))
-    acts = [_kill_one, _resize, _pause, _kill_all]
+    acts = [chance.choice([_kill_one, *[_kill_inside_the_step] * 3]), _resize, _pause, _kill_all]
     chance.shuffle(acts)
     acts.insert(0, lambda job, _: job.resize(3))
     stops = sorted(chance.sample(range(1, steps), min(len(acts), steps - 1)))
     spec.setdefault("env", chance.choice([{}, OVER_GLOO]))
     spec.setdefault("checkpoint", {"every_steps": 2})
-    with Job(folder, text, 1, stops, **spec) as job:
+    files = {"dying.py": _DYING, **spec.pop("files", {})}
+    with Job(folder, f"import dying;{text}", 1, stops, files=files, **spec) as job:
         for step, act in zip(stops, acts, strict=False):
             job.run_to(step)
             act(job, chance)
@@ -98,6 +127,14 @@ def disturbed(folder, text, steps, **spec):
 
 def _kill_one(job, chance):
     job.kill(chance.choice(job.report.workers))
+
+
+def _kill_inside_the_step(job, chance):
+    victim = chance.choice(job.report.workers)
+    (job.marks / f"die-{victim.pid}").write_text(str(chance.randrange(2, 16)))
+    job.orders = replace(job.orders, released=job.report.breakpoint)
+    job.until(lambda _: victim.id in [event.worker for event in job.events("worker_lost")])
+    assert job.events("worker_lost"), job.story()
 
 
 def _kill_all(job, _):

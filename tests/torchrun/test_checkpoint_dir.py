@@ -1,4 +1,4 @@
-"""Publishing the lasting folder while a script may be writing to it."""
+"""Publishing SUREFOOT_CHECKPOINT_DIR while a script may be writing to it."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ def launch(tmp_path):
 
 
 def prepared(launch, generation=1, published=None):
-    folder = checkpoint_dir.LastingFolder(launch)
+    folder = checkpoint_dir.CheckpointDir(launch)
     folder.prepare(generation, published)
     return folder
 

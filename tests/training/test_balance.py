@@ -1,9 +1,9 @@
-"""Dealing micro-batches by speed."""
+"""Sharing out micro-batches by speed."""
 
 import itertools
 import random
 
-from surefoot.training.comm.balance import Balance, deal
+from surefoot.training.comm.balance import Balance, Timing, split
 from tests.support.cases import REGRESSION, script
 from tests.support.jobs import Job, run
 
@@ -12,12 +12,12 @@ def _train(balance, costs, calls, micro_batches=8):
     for _ in range(calls):
         shares = balance.shares(micro_batches)
         balance.observe(
-            [(0.0, each * len(s), len(s)) for each, s in zip(costs, shares, strict=True)]
+            [Timing(0.0, each * len(s), len(s)) for each, s in zip(costs, shares, strict=True)]
         )
     return [len(share) for share in balance.shares(micro_batches)]
 
 
-def test_no_other_deal_finishes_sooner():
+def test_no_other_split_finishes_sooner():
     chance = random.Random(0)
     for _ in range(200):
         costs = tuple((chance.random() * 0.1, 0.1 + chance.random()) for _ in range(3))
@@ -25,7 +25,7 @@ def test_no_other_deal_finishes_sooner():
         def seconds(counts, costs=costs):
             return max(a + b * count for (a, b), count in zip(costs, counts, strict=True))
 
-        shares = deal(7, 3, costs)
+        shares = split(7, 3, costs)
         assert [number for share in shares for number in share] == list(range(7))
         every = (counts for counts in itertools.product(range(8), repeat=3) if sum(counts) == 7)
         assert seconds(map(len, shares)) == min(map(seconds, every))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.cases import REGRESSION, assert_close, check, join, reference, script
+from tests.support.cases import OVER_GLOO, REGRESSION, assert_close, check, join, reference, script
 from tests.support.jobs import run
 
 ADAMW = "opt = torch.optim.AdamW(model.parameters(), lr=0.01)"
@@ -262,8 +262,30 @@ def test_an_optimiser_that_calls_backward_from_its_closure(tmp_path):
     check(tmp_path, join(REGRESSION, setup), train, plain, steps=6, tolerance=1e-7)
 
 
-def test_several_buckets_leave_while_the_backward_pass_goes_on(tmp_path):
-    small = "from surefoot.training import buckets\nbuckets.BUCKET_BYTES = 64"
+def test_buckets_leave_while_the_backward_pass_goes_on(tmp_path):
+    """Each parameter has a bucket. The last layer's two leave before the first layer's turn."""
+    train = """
+    from surefoot.training.comm.transport import Transport
+    from surefoot.training.gradients import buckets
+    buckets.BUCKET_BYTES, sent, seen, all_reduce = 1, [], [], Transport.all_reduce
+    Transport.all_reduce = lambda *it: sent.append(1) or all_reduce(*it)
+    run.track(model=model)
+
+    def watched(batch):
+        hidden = model[0](batch[0])
+        hidden.register_hook(lambda _: seen.append(len(sent)))
+        return F.mse_loss(model[1:](hidden), batch[1])
+
+    for step in run.steps(data, batch_size=8, micro_batch_size=2, max_steps=1):
+        step.backward(watched)
+    result = lambda: (seen, len(sent))
+    """
+    job = run(tmp_path, script(REGRESSION, train), 2, env=OVER_GLOO)
+    assert job.load() == ([0, 2], 4)
+
+
+def test_a_gradient_that_arrives_after_its_bucket_has_left(tmp_path):
+    small = "from surefoot.training.gradients import buckets\nbuckets.BUCKET_BYTES = 64"
     setup = """
     from torch.utils.checkpoint import checkpoint
     shared = nn.Linear(4, 4)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from surefoot.training.gradients.noise import Noise
+from surefoot.training.state.noise_scale import NoiseScale
 from tests.support.cases import (
     REGRESSION,
     assert_close,
@@ -166,7 +166,7 @@ def test_scaling_is_refused_with_contiguous(tmp_path):
 
 
 def test_the_gain_stays_between_one_and_the_factor():
-    assert Noise().gain(16, 8) == Noise(square=1, variance=-1).gain(16, 8) == 1
-    assert Noise(square=-1, variance=1).gain(16, 8) == 8
-    assert Noise(square=1, variance=16).gain(16, 8) == pytest.approx(2 / (1 / 8 + 1))
-    assert Noise(1, 2, 3).after(math.inf, math.nan, 4, 16, 1) == Noise(1, 2, 3)
+    assert NoiseScale().gain(16, 8) == NoiseScale(square=1, variance=-1).gain(16, 8) == 1
+    assert NoiseScale(square=-1, variance=1).gain(16, 8) == 8
+    assert NoiseScale(square=1, variance=16).gain(16, 8) == pytest.approx(2 / (1 / 8 + 1))
+    assert NoiseScale(1, 2, 3).after(math.inf, math.nan, 4, 16, 1) == NoiseScale(1, 2, 3)

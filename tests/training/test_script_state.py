@@ -226,3 +226,34 @@ def test_several_workers_resume_from_the_end_of_a_loop(tmp_path):
         job.resize(3)  # this one replays the first loop
         assert job.succeed().digest == run(tmp_path, text, exact=True).report.digest
     assert [event.step for event in job.events("resumed")] == [5]
+
+
+def test_evaluations_in_one_step_draw_different_numbers(tmp_path):
+    """In the function, in the dataset and in the script afterwards. The first draws as if alone."""
+    train = """
+    class Noisy:
+        __len__ = lambda self: 4
+        __getitem__ = lambda self, index: torch.rand(())
+
+    def draw():
+        means = run.evaluate(
+            Noisy(), lambda b: {"data": b.mean(), "fn": random.random()}, micro_batch_size=2
+        )
+        return means["data"], means["fn"], random.random()
+
+    run.track(model=model)
+    drawn = run.state["drawn"] = []
+    for phase in range(2):
+        for step in run.steps(data, batch_size=8, micro_batch_size=2, max_steps=3):
+            step.backward(loss_fn)
+            if step.index == 4:
+                drawn.append([draw() for _ in range(run.params["times"])])
+        drawn.append([draw() for _ in range(run.params["times"])])
+    result = lambda: drawn
+    """
+    once = run(tmp_path, script(REGRESSION, train), params={"times": 1}).load()
+    thrice = check(tmp_path, REGRESSION, train, steps=6, params={"times": 3}).load()
+    assert [draws[0][:2] for draws in thrice] == [draws[0][:2] for draws in once]
+    assert all(len(set(column)) == 3 for draws in thrice for column in zip(*draws, strict=True))
+    # What a lone evaluation draws is part of exact mode's digest.
+    assert once[1][0][1] == pytest.approx(0.7535437795084333, rel=1e-12)

@@ -18,6 +18,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from surefoot.torch_private import sparse_parts
+
 CPU = torch.device("cpu")
 
 _COLLECTIONS: dict[str, Any] = {
@@ -120,7 +122,7 @@ class Encoder:
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
         if tensor.layout == torch.sparse_coo:
-            parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+            parts = [*sparse_parts(tensor), list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self.encode(parts, path)}
         if tensor.layout == torch.sparse_csr:
             return {"csr": self._tensor(tensor.to_sparse_coo(), path)}

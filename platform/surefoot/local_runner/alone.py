@@ -17,26 +17,26 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     os.environ.update({"OMP_NUM_THREADS": str(spec.resources.threads), **spec.env})
     keep_freed_memory()
     # torch reads the environment as it loads.
-    from surefoot.training.local import LocalSession, local_setup
+    from surefoot.training.config import Config
+    from surefoot.training.local import LocalSession, local_config
     from surefoot.training.run import hosting
-    from surefoot.training.session import Setup
 
-    settings = Setup.settings_in(spec)
+    settings = Config.settings_in(spec)
     try:
-        setup = local_setup(gpus=spec.resources.gpu, output_dir=output, **settings)
+        config = local_config(gpus=spec.resources.gpu, output_dir=output, **settings)
     except UnusableGpu as error:
         print(error, file=sys.stderr)
         return 1
-    setup.configure_torch()
-    session = LocalSession(setup)
+    config.configure_torch()
+    session = LocalSession(config)
     import_paths = enter(spec, code)
     try:
         with hosting(session):
             run_script(spec.command, import_paths)
-            session.settle()
+            session.close_loop()
     except Exception as error:
         print(describe_failure(error)[1], end="", file=sys.stderr)
         return 1
     if session.state.tracked.objects:
-        print(f"digest {session.state.tracked.plus({}).digest()}")
+        print(f"digest {session.state.tracked.refreshed().digest()}")
     return 0

@@ -14,7 +14,8 @@ from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.supervision.supervisor import Supervisor
 from surefoot.workers import process
-from surefoot.workers.worker import Host, Worker
+from surefoot.workers.main import run_worker
+from surefoot.workers.worker import Host
 
 # Workers are forked from a process that has done the slow imports, and start in milliseconds.
 _PRELOAD = ["surefoot.local_runner.fleet", "surefoot.workers.prewarm"]
@@ -59,7 +60,7 @@ def _work(
         verifying=verifying,
     )
     os.register_at_fork(after_in_child=pipe.close)
-    Worker(launch, name, host).run()
+    run_worker(launch, name, host)
 
 
 class ProcessFleet:

@@ -100,6 +100,7 @@ class Broken:
 class Reached:
     probe: int
     peers: frozenset[str]
+    blocked: bool = False  # its script is still in the transfer that was aborted
 
 
 @dataclass(frozen=True)
@@ -213,15 +214,16 @@ class Keys:
 
 @dataclass(frozen=True)
 class Entry:
-    """The recorded result of a numbered call, for newcomers to replay."""
+    """The recorded result of a loop or an evaluation, for joiners to replay."""
 
     call: int
     data: bytes
+    files: str = ""  # the stamp of the output files that the script had by then
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where the live loop is in a stream, so that newcomers can read ahead to it."""
+    """Where the live loop is in a stream, so that joiners can read ahead to it."""
 
     call: int
     epoch: int
@@ -239,7 +241,7 @@ class Published:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Get the lasting folder ready, and find a free port."""
+    """Fill SUREFOOT_CHECKPOINT_DIR, and find a free port."""
 
     generation: int
 
@@ -282,7 +284,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Collect:
-    """Publish the lasting folder."""
+    """Publish SUREFOOT_CHECKPOINT_DIR."""
 
     generation: int
 

@@ -5,7 +5,7 @@ by the time of its last beat; one whose beats have stopped is judged on its sile
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from surefoot.jobs.spec import JobSpec
@@ -139,7 +139,9 @@ class Deadlines:
 
 
 def largest_clique(
-    members: Sequence[WorkerRecord], reached: Mapping[str, frozenset[str]]
+    members: Sequence[WorkerRecord],
+    reached: Mapping[str, frozenset[str]],
+    blocked: Container[str] = (),
 ) -> list[WorkerRecord]:
     """Members that all reach each other, with as many holders of the state as greed finds."""
     linked = {
@@ -157,8 +159,9 @@ def largest_clique(
                 candidates = candidates & linked[member.id]
         return clique
 
-    def worth(clique: list[WorkerRecord]) -> tuple[int, bool, int]:
-        return sum(w.admitted for w in clique), clique[0].id in reached, len(clique)
+    def worth(clique: list[WorkerRecord]) -> tuple[bool, int, bool, int]:
+        can_go_on = any(w.admitted and w.id in reached and w.id not in blocked for w in clique)
+        return can_go_on, sum(w.admitted for w in clique), clique[0].id in reached, len(clique)
 
     cliques, covered = [], set[str]()
     for seed in members:

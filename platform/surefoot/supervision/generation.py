@@ -16,4 +16,5 @@ class Generation:
     saved: bool | None = None
     probe_sent: float | None = None
     jammed: bool = False  # it was probed because nothing moved, and not after an error
+    blocked: set[str] = field(default_factory=set)  # in a transfer, by their own answer
     reached: dict[str, frozenset[str]] = field(default_factory=dict)

@@ -68,6 +68,8 @@ class Membership(Recovery):
                 self._fail_group(now, now, f"{worker.id}: {message.reason[:1000]}")
             case m.Reached() if message.probe == generation.number:
                 generation.reached[worker.id] = message.peers
+                if message.blocked:
+                    generation.blocked.add(worker.id)
             case m.Finished():
                 self._resizing_since = None
                 self._stepped(now, message.step)

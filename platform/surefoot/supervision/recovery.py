@@ -154,7 +154,7 @@ class Recovery(Machine, ABC):
             self._send_members(m.Probe(generation.number, tuple(names)))
 
     def _keep_those_who_reach_each_other(self, now: float) -> None:
-        kept = largest_clique(self.members, self.generation.reached)
+        kept = largest_clique(self.members, self.generation.reached, self.generation.blocked)
         if len(kept) == len(self.members):
             if self.generation.jammed:  # the transfer may only have been slow
                 self.deadlines.allow_longer_transfers()

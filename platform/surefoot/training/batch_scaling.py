@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from surefoot.jobs.methods import Scaling
+from surefoot.torch_private import inner_schedulers
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.data.batching import Batch, Batching, Source
 from surefoot.training.state.training_state import TrainingState
@@ -158,7 +159,7 @@ class ScaledBatches(BatchScaling):
             for name, thing in self._state.tracked.objects.items()
             if isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau)
         }
-        inner = [part for thing in found.values() for part in getattr(thing, "_schedulers", ())]
+        inner = [part for thing in found.values() for part in inner_schedulers(thing)]
         unpaced = self._state.position.unpaced
         return {n: thing for n, thing in found.items() if n not in unpaced and thing not in inner}
 
@@ -173,4 +174,4 @@ class ScaledBatches(BatchScaling):
 def _count(scheduler: Any) -> int:
     """How often it has stepped. A ChainedScheduler keeps no count of its own."""
     own = getattr(scheduler, "last_epoch", None)
-    return _count(scheduler._schedulers[0]) if own is None else own
+    return _count(inner_schedulers(scheduler)[0]) if own is None else own

@@ -8,56 +8,62 @@ from typing import Any
 
 import torch
 
-from surefoot.training.comm.group import RoundMessage, WorkerGroup
+from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.comm.rounds import RoundMessage, stream_differs
 from surefoot.training.data.batching import Batching, Source
 from surefoot.training.data.indexed import IndexedSource
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.data.streams import StreamSource
 from surefoot.training.errors import TrainingError
 from surefoot.training.gradients.buffers import Buffers
-from surefoot.training.gradients.results import MicroBatchResult, means, read_rows
+from surefoot.training.gradients.results import MicroBatchResult, Row, means, read_rows
 from surefoot.training.nested import checksum, copy_to
 from surefoot.training.state.training_state import TrainingState
 
 
 @dataclass
+class _Summary:
+    rows: list[tuple[int, int, Row]]  # each with its batch's number, and its own within that
+    stream_checksum: int
+
+
+@dataclass(kw_only=True)
 class Evaluation:
     state: TrainingState
     group: WorkerGroup
     batching: Batching
     seed: int
+    repeat: tuple[int, ...]  # tells it from earlier evaluations in the same step
     fn: Callable[..., Any]
     carry: bool
     most_steps: int | None = None
     # Kept across a failure, so that only the lost worker's part is done twice.
-    _outcomes: dict[tuple[int, int], MicroBatchResult | None] = field(default_factory=dict)
+    _results: dict[tuple[int, int], MicroBatchResult | None] = field(default_factory=dict)
 
-    def work(self) -> RoundMessage:
+    def compute(self) -> RoundMessage[_Summary]:
         group, mine, crc = self.group, {}, 0
         buffers = Buffers(self.state.tracked.buffers)
         carries: dict[int, Any] = {}
         with self._eval_mode(), closing(self._source()) as source:
             for offset in range(self.most_steps) if self.most_steps else count():
-                group.check()
-                with group.progress.doing("data"):
+                group.raise_if_outdated()
+                with group.doing("data"):
                     batch = source.batch(0, offset)
                 crc = checksum(batch.checksum, crc) if batch.checksum else crc
                 for number in self._share(offset, len(batch.sizes)):
-                    if self.carry or (offset, number) not in self._outcomes:
-                        with group.progress.doing("data"):
+                    if self.carry or (offset, number) not in self._results:
+                        with group.doing("data"):
                             samples = copy_to(batch.micro_batch(number), self.state.device)
-                        with group.progress.doing("compute"):
+                        with group.doing("compute"):
                             self._run(samples, batch.sizes[number], offset, number, carries)
                             buffers.undo()
-                    if outcome := self._outcomes[offset, number]:
-                        mine[offset, number] = outcome
+                    if result := self._results[offset, number]:
+                        mine[offset, number] = result
                 if batch.ends_epoch:
                     break
-        with group.progress.doing("compute"):
-            rows = [
-                (*place, row) for place, row in zip(mine, read_rows(mine.values()), strict=True)
-            ]
-        return RoundMessage({"rows": rows, "stream": crc})
+        with group.doing("compute"):
+            placed = zip(mine, read_rows(mine.values()), strict=True)
+        return RoundMessage(_Summary([(*place, row) for place, row in placed], crc))
 
     def _share(self, offset: int, micro_batches: int) -> range:
         """State follows its rows through every step; without any, workers take steps in turn."""
@@ -66,9 +72,9 @@ class Evaluation:
         return range(micro_batches if offset % self.group.size == self.group.rank else 0)
 
     def _source(self) -> Source:
-        seed, device = derive(self.seed, "evaluate"), self.state.device
+        seed, device = derive(self.seed, "evaluate", *self.repeat), self.state.device
         if self.batching.is_stream:
-            return StreamSource(self.batching, seed, device, self.group.progress)
+            return StreamSource(self.batching, seed, device, self.group.tick)
         stride = 1 if self.carry else self.group.size
         return IndexedSource(
             self.batching, seed, device, lambda _, n: self._share(self.group.rank, n), stride
@@ -77,22 +83,21 @@ class Evaluation:
     def _run(
         self, samples: Any, size: int, offset: int, number: int, carries: dict[int, Any]
     ) -> None:
-        key = (self.seed, "evaluate", self.state.position.step, offset, number)
+        key = (self.seed, "evaluate", self.state.position.step, offset, number, *self.repeat)
         reseed(derive(*key))
-        result = self.fn(samples, carries.get(number)) if self.carry else self.fn(samples)
-        self._outcomes[offset, number] = None
-        if result is None:
+        returned = self.fn(samples, carries.get(number)) if self.carry else self.fn(samples)
+        self._results[offset, number] = None
+        if returned is None:
             return
-        if not isinstance(result, Mapping):
+        source = "The function given to run.evaluate"
+        if not isinstance(returned, Mapping):
             raise TrainingError(
-                'The function given to run.evaluate must return a dict, such as {"accuracy": ...}, '
-                f"not a {type(result).__name__}."
+                f'{source} must return a dict, such as {{"accuracy": ...}}, '
+                f"not a {type(returned).__name__}."
             )
-        outcome = MicroBatchResult.of(
-            result, size, self.carry, "The function given to run.evaluate"
-        )
-        carries[number] = outcome.carry
-        self._outcomes[offset, number] = replace(outcome, carry=None)
+        result = MicroBatchResult.of(returned, size, self.carry, source)
+        carries[number] = result.carry
+        self._results[offset, number] = replace(result, carry=None)
 
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:
@@ -110,15 +115,9 @@ class Evaluation:
                 if module.training != training:
                     module.train(training)
 
-    def result(self, notes: list[RoundMessage]) -> dict[str, float]:
-        if len({note.facts["stream"] for note in notes}) > 1:
+    def means(self, messages: list[RoundMessage[_Summary]]) -> dict[str, float]:
+        summaries = [message.body for message in messages]
+        if len({summary.stream_checksum for summary in summaries}) > 1:
             raise TrainingError(stream_differs(type(self.batching.dataset).__name__))
-        placed = sorted((row for note in notes for row in note.facts["rows"]), key=lambda r: r[:2])
+        placed = sorted((row for it in summaries for row in it.rows), key=lambda row: row[:2])
         return means(row for _, _, row in placed)
-
-
-def stream_differs(name: str) -> str:
-    return (
-        f"The stream {name} gives different samples on different workers. It must yield the same "
-        "ones in the same order on each: sort file listings, and do not split it by process."
-    )

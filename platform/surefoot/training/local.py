@@ -16,27 +16,30 @@ from rich.progress import Progress as Bar
 
 from surefoot.training import devices
 from surefoot.training.batch_scaling import BatchScaling
-from surefoot.training.comm.group import Call, WorkerGroup
+from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.comm.rounds import Call
+from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch
 from surefoot.training.progress import Progress
-from surefoot.training.session import Session, Setup
+from surefoot.training.session import Session
 
 _LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a bar on
 
 
-def local_setup(*, gpus: int | None = None, **settings: Any) -> Setup:
+def local_config(*, gpus: int | None = None, **settings: Any) -> Config:
     defaults: dict[str, Any] = {
         "job_id": "local",
         "device": devices.local_device(gpus),
         "output_dir": Path("outputs").resolve(),
         "cache_dir": Path.home() / ".cache" / "surefoot",
     }
-    return Setup(**(defaults | settings))
+    return Config(**(defaults | settings))
 
 
 class LocalSession(Session):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, WorkerGroup(Progress()))
+    def __init__(self, config: Config) -> None:
+        progress = Progress()
+        super().__init__(config, WorkerGroup(progress), progress)
         self._latest: dict[str, float] = {}
         self._bar: Bar | None = None
         self._printed = time.monotonic()

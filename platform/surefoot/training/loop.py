@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
 from surefoot.training.batch_scaling import BatchScaling, ScaledBatches
-from surefoot.training.comm.group import Call
+from surefoot.training.comm.rounds import Call
 from surefoot.training.data.batching import Batch, Batching, Source, whole_number
 from surefoot.training.data.indexed import IndexedSource
 from surefoot.training.data.streams import StreamSource
@@ -34,13 +34,13 @@ class Steps:
         self._epochs = None if epochs is None else whole_number("epochs", epochs, 0)
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 0)
         self._line = line
-        scaling = session.setup.scaling
+        scaling = session.config.scaling
         if scaling is not None and batching.contiguous:
             raise TrainingError(
                 "The spec's scaling cannot be used with contiguous=True, where the batch size "
                 "decides which samples each row reads. Raise batch_size in the script instead."
             )
-        if session.setup.verifying:
+        if session.config.verifying:
             factor = scaling.factor if scaling and scaling.factor != "auto" else 1
             batching.cut_epochs_at = VERIFY_STEPS // _VERIFY_EPOCHS * factor
 
@@ -74,30 +74,29 @@ class Steps:
         session, scaling = self._session, self._scaling()
         with closing(self._source(scaling)) as source:
             stream = source if self._batching.is_stream else None
-            entry = session.enter("steps", self._line, stream)
+            entry = session.begin_call("steps", self._line, stream)
             if entry is not None:
                 session.journal.replay(entry, "steps", self._line)
                 self._close()
                 return
             opening = self._open(scaling)
-            session.loop = itself[0]
-            session.progress.enter_loop()
+            session.set_loop(itself[0])
             try:
-                with guards.only_tracked_optimizers(session.state.tracked, session.progress):
+                with guards.only_tracked_optimizers(session.state.tracked, session.in_script):
                     yield from self._steps(source, scaling, opening)
             except GeneratorExit:
                 # `break` and an exception in the body look the same from here, and after an
-                # exception nobody should wait for this worker. So nothing is insisted on now.
+                # exception nobody should wait for this worker. So `_end` waits for nobody.
                 self._end()
                 raise
             except BaseException:
-                session.loop, session.progress.in_step = None, False
+                session.set_loop(None)
                 raise
             self._end()
         session.after_loop()
 
     def _scaling(self) -> BatchScaling:
-        session, wanted = self._session, self._session.setup.scaling
+        session, wanted = self._session, self._session.config.scaling
         arguments = session.state, session.group, self._batching, self._length()
         by_epochs = self._epochs is not None
         return (
@@ -108,9 +107,9 @@ class Steps:
 
     def _source(self, scaling: BatchScaling) -> Source:
         session = self._session
-        seed, device = session.setup.seed, session.setup.device
+        seed, device = session.config.seed, session.config.device
         if self._batching.is_stream:
-            return StreamSource(self._batching, seed, device, session.progress)
+            return StreamSource(self._batching, seed, device, session.group.tick)
         return IndexedSource(self._batching, seed, device, scaling.share)
 
     def _open(self, scaling: BatchScaling) -> Call | None:
@@ -123,23 +122,17 @@ class Steps:
                 f"trained on {position.data}."
             )
         joined, position.data = position.data is not None, data
-        session.state.tracked = session.state.tracked.plus({})  # look at the objects afresh
-        session.setup.insist_on_exact()
-        session.drop_reducers()
-        session.replicas.open()
-        self._show(scaling)
+        session.state.tracked = session.state.tracked.refreshed()
+        session.config.enforce_determinism()
+        session.strategy.begin_loop()
+        self._report(scaling)
         limits = f"epochs={self._epochs}, max_steps={self._max_steps}"
         cut = f"micro-batches of {self._batching.micro_batch_size}"
         return None if joined else Call(f"run.steps over {data}, {cut}, {limits}", self._line)
 
-    def _show(self, scaling: BatchScaling) -> None:
-        progress, step, left = (
-            self._session.progress,
-            self._session.state.position.step,
-            scaling.steps_left(),
-        )
-        progress.step, progress.total_steps = step, None if left is None else step + max(left, 0)
-        progress.micro_batches = self._batching.micro_batches * scaling.factor
+    def _report(self, scaling: BatchScaling) -> None:
+        micro_batches = self._batching.micro_batches * scaling.factor
+        self._session.report_position(scaling.steps_left(), micro_batches)
 
     def _steps(self, source: Source, scaling: BatchScaling, opening: Call | None) -> Iterator[Step]:
         session, position = self._session, self._session.state.position
@@ -147,19 +140,20 @@ class Steps:
         while not self._done():
             if position.bad_steps >= guards.PATIENCE:
                 raise guards.diverged(position)
-            if opening is not None or not first:  # a newcomer's peers have passed this boundary
-                session.replicas.before_step()
+            if opening is not None or not first:  # a joiner's peers have passed this boundary
+                session.strategy.before_step()
                 session.before_step(opening if first else None)
             with session.progress.doing("data"):
                 batch = scaling.batch(source)
             if cut := self._batching.cut_epochs_at:
                 batch.ends_epoch |= position.offset + batch.batches >= cut
             session.reseed("step")
-            step = Step(session, batch, scaling)
             try:
-                with self._finishing(step, batch), scaling.step(batch):
-                    yield step
-                self._show(scaling)  # after a `break`, only once that has proved to be no exception
+                with self._counting_step(batch) as losses, scaling.step(batch):
+                    yield Step(session, batch, scaling, losses)
+                self._report(
+                    scaling
+                )  # after a `break`, only once that has proved to be no exception
             finally:
                 session.after_step(batch, scaling)
             if first:
@@ -169,12 +163,12 @@ class Steps:
             raise guards.diverged(position)
 
     @contextmanager
-    def _finishing(self, step: Step, batch: Batch) -> Iterator[None]:
-        position = self._session.state.position
+    def _counting_step(self, batch: Batch) -> Iterator[list[float]]:
+        position, losses = self._session.state.position, list[float]()
         try:
-            yield
+            yield losses
         finally:
-            guards.count_bad_steps(position, step._losses)
+            guards.count_bad_steps(position, losses)
             position.finish_step(batch.batches, batch.ends_epoch)
 
     def _done(self) -> bool:
@@ -185,18 +179,17 @@ class Steps:
 
     def _end(self) -> None:
         session, position = self._session, self._session.state.position
-        session.loop, session.progress.in_step = None, False
+        session.set_loop(None)
         try:
-            session.replicas.close()
+            session.strategy.end_loop()
             session.record(session.journal.of_loop())
             session.end_loop(self._line)
         except Exception as error:
-            session.postponed = error  # a closing generator's errors are only printed
+            session.deferred_error = error  # a closing generator's errors are only printed
         position.epoch += bool(position.offset)
         self._close()
 
     def _close(self) -> None:
         session, position = self._session, self._session.state.position
         position.leave_loop()
-        session.drop_reducers()
         session.reseed("after loop", position.call)

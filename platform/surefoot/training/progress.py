@@ -1,4 +1,7 @@
-"""What the script is doing, kept where a heartbeat can read it without a lock."""
+"""What the script is doing, kept where a heartbeat can read it without a lock.
+
+The session writes where the script is, and the worker group what it spends its time on.
+"""
 
 import time
 from collections import defaultdict
@@ -11,7 +14,7 @@ from surefoot.protocol.messages import Activity, Cursor
 
 @dataclass
 class Progress:
-    ticks: int = 0
+    ticks: int = 0  # a worker whose count stands still is stuck
     rounds: int = 0
     generation: int = 0
     activity: Activity = "script"
@@ -28,8 +31,8 @@ class Progress:
     def tick(self) -> None:
         self.ticks += 1
 
-    def enter_loop(self) -> None:
-        self.in_step, self._since = True, time.perf_counter()
+    def set_in_step(self, in_step: bool) -> None:
+        self.in_step, self._since = in_step, time.perf_counter()
 
     @contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:

@@ -9,13 +9,13 @@ from urllib.parse import quote
 import torch
 from filelock import FileLock
 
-from surefoot.training.comm.group import Call, caller
+from surefoot.training.comm.rounds import Call, caller
 from surefoot.training.data.batching import Batching
 from surefoot.training.data.seeding import reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.evaluation import Evaluation
 from surefoot.training.gradients.results import read_scalars
-from surefoot.training.local import LocalSession, local_setup
+from surefoot.training.local import LocalSession, local_config
 from surefoot.training.loop import Steps
 from surefoot.training.session import Session
 
@@ -38,9 +38,9 @@ def hosting(session: Session) -> Iterator[None]:
 
 def init() -> "Run":
     """Seed torch, numpy and `random`, and return the run. Call it before building the model."""
-    session = _hosted or LocalSession(local_setup())
-    session.setup.configure_torch()
-    reseed(session.setup.seed)
+    session = _hosted or LocalSession(local_config())
+    session.config.configure_torch()
+    reseed(session.config.seed)
     return Run(session)
 
 
@@ -53,9 +53,9 @@ class Run:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.id: str = session.setup.job_id
-        self.params: dict[str, Any] = session.setup.params
-        self.device: torch.device = session.setup.device
+        self.id: str = session.config.job_id
+        self.params: dict[str, Any] = session.config.params
+        self.device: torch.device = session.config.device
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -64,15 +64,15 @@ class Run:
 
     @property
     def is_leader(self) -> bool:
-        """True on one worker. Between loops the others wait here, to take over if it is lost."""
+        """True on one worker. The others wait here until its next call, to stand in if it dies."""
         return self._session.is_leader(caller())
 
     @property
     def output_dir(self) -> Path:
         """What the leader writes here is kept with the job, and can be downloaded."""
         self._session.after_loop()
-        self._session.setup.output_dir.mkdir(parents=True, exist_ok=True)
-        return self._session.setup.output_dir
+        self._session.config.output_dir.mkdir(parents=True, exist_ok=True)
+        return self._session.config.output_dir
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the state: anything with a `state_dict`."""
@@ -127,7 +127,7 @@ class Run:
         `batch_size` matters with `contiguous`, where it is the number of rows read side by side.
         """
         session, line = self._session, caller()
-        if session.busy:
+        if session.in_round:
             raise TrainingError("run.evaluate cannot be called from loss_fn or an evaluation.")
         batching = Batching(
             dataset,
@@ -139,23 +139,32 @@ class Run:
             collate_fn,
             loader_workers,
         )
-        numbered = session.loop is None
-        entry = session.enter("evaluate", line) if numbered else None
+        between_loops, state = session.loop is None, session.state
+        entry = session.begin_call("evaluate", line) if between_loops else None
+        repeat = session.repeat("evaluate")
         if entry is not None:
             result = session.journal.replay(entry, "evaluate", line)
         else:
-            most = _VERIFY_EVALUATION_STEPS if session.setup.verifying else None
-            state, seed = session.state, session.setup.seed
-            if numbered:
-                session.setup.insist_on_exact()
-                state.tracked = state.tracked.plus({})
-            work = Evaluation(state, session.group, batching, seed, fn, carry, most)
+            if between_loops:
+                session.config.enforce_determinism()
+                state.tracked = state.tracked.refreshed()
+            evaluation = Evaluation(
+                state=state,
+                group=session.group,
+                batching=batching,
+                seed=session.config.seed,
+                repeat=repeat,
+                fn=fn,
+                carry=carry,
+                most_steps=_VERIFY_EVALUATION_STEPS if session.config.verifying else None,
+            )
             call = Call(f"run.evaluate over {batching.describe()}", line)
-            with session.replicas.at_centre():
-                result = work.result(session.run_round(call, work.work))
-            if numbered:
+            with session.strategy.global_model():
+                result = evaluation.means(session.run_round(call, evaluation.compute))
+            if between_loops:
                 session.record(session.journal.of_evaluation(result))
-        session.reseed("after evaluate", session.state.position.call)
+        where = "after evaluate", state.position.call
+        session.reseed(*where, *session.repeat(*where))
         return result
 
     def log(self, **values: Any) -> None:
@@ -167,12 +176,14 @@ class Run:
         """A lasting folder on this node, which one process at a time may be in."""
         if not name.strip("."):
             raise TrainingError(f"{name!r} cannot name a cache.")
-        root, leaf = self._session.setup.cache_dir, quote(name, safe="")
+        root, leaf = self._session.config.cache_dir, quote(name, safe="")
         folder = root / "folders" / leaf
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f"{leaf}.lock"):
+            self._session.locks_held += 1
             try:
                 yield folder
             finally:
+                self._session.locks_held -= 1
                 # Only the worker that fills the folder does the work, and may draw numbers in it.
                 self._session.reseed("after cache", name)

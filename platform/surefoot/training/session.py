@@ -1,113 +1,74 @@
-"""One run of a script. This class serves a lone process; a worker's session extends it."""
+"""One run of a script: what `Run`, `Steps` and `Step` share, and the hooks that its host fills."""
 
+from collections import Counter
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from surefoot.jobs.methods import Scaling, Sync
-from surefoot.jobs.spec import JobSpec
-from surefoot.training import devices
 from surefoot.training.batch_scaling import BatchScaling
-from surefoot.training.comm.group import Call, RoundMessage, WorkerGroup
+from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.comm.rounds import Body, Call, RoundMessage
+from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch, Source
 from surefoot.training.data.seeding import derive, reseed
-from surefoot.training.gradients.assumptions import Assumptions
-from surefoot.training.gradients.reducers import ExactReducer, OverlappedReducer, Reducer
+from surefoot.training.progress import Progress
 from surefoot.training.state.journal import Journal
 from surefoot.training.state.training_state import TrainingState
-from surefoot.training.strategies.periodic import PeriodicReplicas, Replicas
-
-
-@dataclass(frozen=True)
-class Setup:
-    job_id: str
-    device: torch.device
-    output_dir: Path
-    cache_dir: Path
-    params: dict[str, Any] = field(default_factory=dict)
-    seed: int = 0
-    exact: bool = False
-    threads: int | None = None
-    verifying: bool = False  # shorten epochs and evaluations, and trace the state
-    scaling: Scaling | None = None
-    sync: Sync = field(default_factory=Sync)
-
-    @staticmethod
-    def settings_in(spec: JobSpec) -> dict[str, Any]:
-        return {
-            "params": dict(spec.params),
-            "seed": spec.seed,
-            "exact": spec.exact,
-            "threads": spec.resources.threads,
-            "scaling": spec.scaling,
-            "sync": spec.sync,
-        }
-
-    def configure_torch(self) -> None:
-        if self.threads is not None:
-            torch.set_num_threads(self.threads)
-        devices.select(self.device)
-        self.insist_on_exact()
-
-    def insist_on_exact(self) -> None:
-        """Again before each loop and evaluation, as many scripts turn on `cudnn.benchmark`."""
-        if self.exact:
-            devices.make_deterministic(self.device)
+from surefoot.training.strategies import strategy_for
 
 
 class Session:
-    def __init__(self, setup: Setup, group: WorkerGroup) -> None:
-        self.setup = setup
+    """`LocalSession` extends this for a lone process, and `WorkerSession` for a worker."""
+
+    def __init__(self, config: Config, group: WorkerGroup, progress: Progress) -> None:
+        self.config = config
         self.group = group
-        self.progress = group.progress
-        self.state = TrainingState(setup.device)
+        self.progress = progress
+        self.state = TrainingState(config.device)
         self.journal = Journal(self.state)
-        self.assumptions = Assumptions()
-        self.replicas = (
-            PeriodicReplicas(self.state, group, setup.sync, self.run_round)
-            if setup.sync.periodic
-            else Replicas(self.state, group)
-        )
+        self.strategy = strategy_for(config)(config, self.state, group, self.run_round)
         self.loop: Generator[Any, None, None] | None = None  # the one whose body is running
-        self.busy = False  # inside `loss_fn` or an evaluation function
-        self.postponed: Exception | None = None
+        self.in_round = False  # and so perhaps inside `loss_fn` or an evaluation function
+        self.locks_held = 0  # by `run.cache`, for which another worker may be waiting
+        self.deferred_error: Exception | None = None
         self._checked: dict[str, Any] | None = None
-        self._reducers: dict[tuple[int, ...], Reducer] = {}
+        self._repeats = 0, Counter[object]()  # a step, and what has happened in it
 
     def reseed(self, *where: object) -> None:
         """Put every worker's generators in the same state, whatever each has drawn so far."""
-        reseed(derive(self.setup.seed, *where, self.state.position.step))
+        reseed(derive(self.config.seed, *where, self.state.position.step))
 
-    def reducer(self) -> Reducer:
-        """For the parameters that are trainable now. A few are kept, as a GAN alternates."""
-        tracked = self.state.tracked
-        trainable = {name: p for name, p in tracked.parameters.items() if p.requires_grad}
-        key = tuple(map(id, trainable.values()))
-        if key not in self._reducers:
-            if len(self._reducers) == 3:
-                self._reducers.pop(next(iter(self._reducers))).close()
-            kind = ExactReducer if self.setup.exact else OverlappedReducer
-            self._reducers[key] = kind(trainable, tracked.sparse, self.replicas.gradient_group)
-        return self._reducers[key]
-
-    def drop_reducers(self) -> None:
-        while self._reducers:
-            self._reducers.popitem()[1].close()
+    def repeat(self, *what: object) -> tuple[int, ...]:
+        """Counts it, and returns what to add to its seed: nothing the first time in a step."""
+        if self._repeats[0] != self.state.position.step:
+            self._repeats = self.state.position.step, Counter()
+        earlier = self._repeats[1][what]
+        self._repeats[1][what] += 1
+        return (earlier,) if earlier else ()
 
     def run_round(
-        self, call: Call, work: Callable[[], RoundMessage] = RoundMessage
-    ) -> list[RoundMessage]:
-        self.busy = True
+        self, call: Call, work: Callable[[], RoundMessage[Body]]
+    ) -> list[RoundMessage[Body]]:
+        self.in_round = True
         try:
             return self.group.run_round(call, work)
         finally:
-            self.busy = False
+            self.in_round = False
 
-    def settle(self) -> None:
-        """Finish what the script has left open, before its next numbered call."""
+    def in_script(self) -> bool:
+        """Whether the script's own code runs now, and not its dataset's or `loss_fn`."""
+        return self.progress.activity == "script"
+
+    def set_loop(self, loop: Generator[Any, None, None] | None) -> None:
+        self.loop = loop
+        self.progress.set_in_step(loop is not None)
+
+    def report_position(self, steps_left: int | None, micro_batches: int) -> None:
+        progress, step = self.progress, self.state.position.step
+        progress.step, progress.micro_batches = step, micro_batches
+        progress.total_steps = None if steps_left is None else step + max(steps_left, 0)
+
+    def close_loop(self) -> None:
+        """End a loop that the script has left open, and do what was put off at its end."""
         if self.loop is not None:
             self.loop.close()
         self.after_loop()
@@ -118,14 +79,14 @@ class Session:
             self.state.capture(copy=False)
             self._checked = self.state.tracked.objects
 
-    def enter(self, call: str, line: str, stream: Source | None = None) -> bytes | None:
-        """Number a call. Returns its journal entry if it is finished and only being replayed."""
-        self.settle()
+    def begin_call(self, call: str, line: str, stream: Source | None = None) -> bytes | None:
+        """A loop begins, or an evaluation between loops. In a replay, returns its journal entry."""
+        self.close_loop()
         self.state.position.call += 1
         return None
 
     def record(self, entry: bytes) -> None:
-        """The call in progress has this result."""
+        """The call in progress has ended, with this journal entry."""
 
     def before_step(self, opening: Call | None) -> None:
         """A step boundary. `opening` describes the loop, before its first step."""
@@ -137,8 +98,8 @@ class Session:
         """The last step's body has ended. Must not wait either."""
 
     def after_loop(self) -> None:
-        """Do what `end_loop` had to put off."""
-        error, self.postponed = self.postponed, None
+        """Do what `end_loop` had to put off. Called at the script's next use of the library."""
+        error, self.deferred_error = self.deferred_error, None
         if error is not None:
             raise error
         if self.loop is None and self.progress.step is not None:

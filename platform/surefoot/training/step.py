@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from surefoot.training.batch_scaling import BatchScaling
-from surefoot.training.comm.group import Call, caller
+from surefoot.training.comm.rounds import caller
 from surefoot.training.data.batching import Batch
 from surefoot.training.errors import TrainingError
+from surefoot.training.gradients.backward import BackwardRequest
 from surefoot.training.gradients.results import read_scalars
 from surefoot.training.session import Session
 
@@ -24,7 +25,10 @@ class Step:
         metrics: The means of the other scalars that `loss_fn` has returned in this step.
     """
 
-    def __init__(self, session: Session, batch: Batch, scaling: BatchScaling) -> None:
+    def __init__(
+        self, session: Session, batch: Batch, scaling: BatchScaling, losses: list[float]
+    ) -> None:
+        """The loss of each `backward` is added to `losses`."""
         position = session.state.position
         self.index = position.step
         self.epoch = position.epoch
@@ -35,7 +39,7 @@ class Step:
         self._batch = batch
         self._scaling = scaling
         self._calls = 0
-        self._losses: list[float] = []
+        self._losses = losses
 
     def backward(
         self, loss_fn: Callable[..., Any], *, carry: bool = False, scaler: Any = None
@@ -48,40 +52,32 @@ class Step:
         under "carry". `scaler` is a tracked `GradScaler`.
         """
         session, state = self._session, self._session.state
-        if session.busy or session.loop is None or self.index != state.position.step:
+        if session.in_round or session.loop is None or self.index != state.position.step:
             raise TrainingError("Call step.backward in that step's own body, and not in loss_fn.")
         if not state.tracked.parameters:
             raise TrainingError("No parameters are tracked. Call run.track(model=..., opt=...).")
         if scaler is not None and scaler not in state.tracked.objects.values():
             raise TrainingError("The GradScaler is not tracked. Call run.track(scaler=...).")
-        ordinal, reducer, scaling = self._calls, session.reducer(), self._scaling
+        ordinal, scaling = self._calls, self._scaling
         self._calls += 1
-        call = Call(
-            f"step.backward number {ordinal + 1} of step {self.index}, for "
-            f"{reducer.layout.description}",
-            caller(),
-            (type(scaling.batching.dataset).__name__, self._batch.checksum),
+        sample_noise = not ordinal and (self.index + 1) % scaling.noise_every == 0
+        request = BackwardRequest(
+            loss_fn=loss_fn,
+            carry=carry,
+            scaler=scaler,
+            batch=self._batch,
+            dataset=type(scaling.batching.dataset).__name__,
+            line=caller(),
+            seed=session.config.seed,
+            ordinal=ordinal,
+            noise_steps=sample_noise * scaling.noise_every * self._batch.batches,
         )
-        read_noise = not ordinal and (self.index + 1) % scaling.noise_every == 0
-        work = session.replicas.backward(
-            state,
-            session.group,
-            reducer,
-            self._batch,
-            session.setup.seed,
-            ordinal,
-            loss_fn,
-            carry,
-            scaler,
-            assumptions=session.assumptions,
-            noise_steps=read_noise * scaling.noise_every * self._batch.batches,
-        )
-        loss, scalars, weight = work.commit(session.run_round(call, work.work))
-        if weight:
-            self._losses.append(scalars.pop("loss"))
-        self.metrics |= scalars
+        result = session.strategy.backward(request)
+        if result.weight:
+            self._losses.append(result.scalars.pop("loss"))
+        self.metrics |= result.scalars
         session.reseed("after backward", ordinal)
-        return loss
+        return result.loss
 
     def log(self, **values: Any) -> None:
         """Record numbers as metrics of this step."""

@@ -40,7 +40,7 @@ class Capture:
         # The write end stays open, so that a script which closes its own leaves no endless EOF.
         self._pipe, write_end = os.pipe()
         # Native code that filled the pipe while it held the interpreter would wait for ever.
-        with suppress(AttributeError, OSError):  # only Linux has this, and may refuse it
+        with suppress(OSError):  # the kernel may refuse it
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipe, False)
         for descriptor in (1, 2):
@@ -60,7 +60,7 @@ class Capture:
             self._read(_PIPE_BYTES)
             self._emit([self._partial] if self._partial else [])
             self._partial = ""
-            self._record(self._own_up())
+            self._record(self._after_dropping())
 
     def _keep_reading(self) -> None:
         while True:
@@ -88,7 +88,7 @@ class Capture:
         now = time.monotonic()
         self._allowance = min(BURST, self._allowance + (now - self._refilled) * RATE)
         self._refilled = now
-        texts = self._own_up() if self._allowance >= RATE else []
+        texts = self._after_dropping() if self._allowance >= RATE else []
         for number, line in enumerate(lines):
             if self._dropped or self._allowance < 1:
                 self._dropped += len(lines) - number
@@ -102,7 +102,7 @@ class Capture:
     def _shown(self, line: str) -> str:
         return self._mask(line.rstrip("\r").rpartition("\r")[2])
 
-    def _own_up(self) -> list[str]:
+    def _after_dropping(self) -> list[str]:
         dropped, self._dropped = self._dropped - len(self._tail), 0
         tail = [self._shown(line)[:LINE_LIMIT] for line in self._tail]
         self._tail.clear()

@@ -1,4 +1,4 @@
-"""A worker's line to its supervisor. Two threads serve it, so that no step ever waits on it."""
+"""A worker's connection to its supervisor. Two threads serve it, so no step waits on it."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ class SupervisorChannel:
         self.worker = worker
         self.handlers: dict[type, Callable[[Any], None]] = {}
         self.beat: Callable[[], list[m.Message]] = lambda: [m.Beat()]
-        self.entries: dict[int, bytes] = {}
+        self.entries: dict[int, m.Entry] = {}
         self._wire = wire
         self._beat_every = beat_every
         self._latest: dict[type, Any] = {}
@@ -54,7 +54,7 @@ class SupervisorChannel:
     def record(self, *records: Record, soon: bool = False) -> None:
         with self._sending:
             self._records += records
-            if soon and time.monotonic() - self._sent > max(_RECORDS_EVERY, self._pace):
+            if soon and time.monotonic() - self._sent > max(_RECORDS_EVERY, self._least_interval):
                 self.send()
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
@@ -88,13 +88,15 @@ class SupervisorChannel:
             return self._keys.pop(topic, {})
 
     @property
-    def _pace(self) -> float:
+    def _least_interval(self) -> float:
         return getattr(self._latest.get(m.Regroup), "beat_every", 0.0)
 
     def _keep_sending(self) -> None:
         while True:
             with self._sending:
-                self._sending.wait_for(lambda: not self._sent, max(self._beat_every, self._pace))
+                self._sending.wait_for(
+                    lambda: not self._sent, max(self._beat_every, self._least_interval)
+                )
                 self._sent = time.monotonic()
                 messages, self._outbox = self._outbox, []
                 records, self._records = self._records, []
@@ -113,7 +115,7 @@ class SupervisorChannel:
                     if isinstance(message, m.Keys):
                         self._keys[message.topic].update(message.items)
                     elif isinstance(message, m.Entry):
-                        self.entries[message.call] = message.data
+                        self.entries[message.call] = message
                     self._latest[type(message)] = message
                     self._heard.notify_all()
                 if handler := self.handlers.get(type(message)):

@@ -1,4 +1,4 @@
-"""A worker from its first message to its exit."""
+"""What every worker does, from its first message to its exit, whatever kind of job it runs."""
 
 import atexit
 import errno
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from surefoot.training.comm.transport import Transport
 
 _BEAT_EVERY = 0.5
-FAULTY_MACHINE = ("uncorrectable", "fallen off the bus", "busy or unavailable", "over nvlink")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Worker:
     def needs_real_gpu(self) -> bool:
         return self.host.gpu is not None and not gpus.logical()
 
-    def run(self) -> NoReturn:
+    def run(self, serve: Callable[["Worker"], None]) -> NoReturn:
         channel, spec = self.channel, self.launch.spec
         threads = str(spec.resources.threads)
         os.environ.update({"OMP_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1"})
@@ -77,15 +76,7 @@ class Worker:
         channel.start()
         try:
             self._fetch_code()
-            if spec.kind == "torchrun":
-                from surefoot.workers.torchrun.main import serve
-
-                serve(self)
-            else:
-                # Imported late, so that the supervisor hears of this worker while torch loads.
-                from surefoot.workers.elastic.main import train
-
-                train(self)
+            serve(self)
         except BaseException as error:
             self._report(error)
         threading.Event().wait()  # for `Leave`
@@ -122,9 +113,9 @@ class Worker:
             sign in summary for sign in ("OutOfMemoryError", "can't allocate memory")
         ):
             summary = f"Out of memory; lower micro_batch_size, or give each worker more. {summary}"
-        faulty = (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)) or (
-            "CUDA" in summary and any(sign in summary for sign in FAULTY_MACHINE)
-        )
+        faulty = (
+            isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
+        ) or gpus.is_hardware_error(summary)
         blame: m.Blame = "node" if faulty else "script"
         if isinstance(error, NotShared):
             blame, summary = "storage", str(error)
@@ -138,8 +129,8 @@ class Worker:
 
     def _exit(self) -> NoReturn:
         try:
-            for chore in self.before_exit:
-                chore()
+            for task in self.before_exit:
+                task()
             self.capture.flush()
             self.channel.flush()
         finally:

@@ -1,27 +1,34 @@
-"""Who computes which micro-batches. Every worker hears the same timings, and so deals the same."""
+"""Who computes which micro-batches. All workers see the same timings, and decide alike."""
 
 import heapq
 from collections import deque
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from statistics import median
+from typing import NamedTuple
 
 # A worker's seconds in its own script before a `backward`, and for each micro-batch.
 Cost = tuple[float, float]
-# The same two as measured, with the second in total, and the number of micro-batches.
-Timing = Sequence[float]
 
-_WINDOW = 8  # calls between two looks at the deal
+
+class Timing(NamedTuple):
+    """Of one worker's `backward`."""
+
+    script_seconds: float  # since the round before
+    compute_seconds: float
+    micro_batches: int
+
+
+_WINDOW = 8  # calls between two changes of the shares
 _WORTH_CHANGING = 0.9  # of the step's time: a change makes loader processes start over
 _FORGIVE = 0.9  # an idle worker cannot be timed, so its cost shrinks until it is tried again
 
 
 @lru_cache(maxsize=16)
-def deal(micro_batches: int, workers: int, costs: tuple[Cost, ...] = ()) -> list[range]:
+def split(micro_batches: int, workers: int, costs: tuple[Cost, ...] = ()) -> list[range]:
     """A run of micro-batches for each worker, such that the last of them finishes soonest.
 
-    Without costs the runs are even. The leader has other leader, so its run is never the longer.
+    Without costs the runs are even. The leader has other work, so its run is never the longer.
     """
     cuts = [micro_batches * rank // workers for rank in range(workers + 1)]
     if costs:
@@ -43,11 +50,11 @@ class Balance:
         self.costs: tuple[Cost, ...] = ()  # as last measured
         self._workers = workers
         self._enabled = enabled
-        self._dealt_by: tuple[Cost, ...] = ()
+        self._split_by: tuple[Cost, ...] = ()
         self._timings = deque[list[Timing]]()
 
     def shares(self, micro_batches: int) -> list[range]:
-        return deal(micro_batches, self._workers, self._dealt_by)
+        return split(micro_batches, self._workers, self._split_by)
 
     def speed(self, rank: int) -> float:
         """From 0 to 1, against the fastest worker."""
@@ -57,21 +64,21 @@ class Balance:
         self._timings.append(timings)
         if len(self._timings) < _WINDOW:
             return
-        micro_batches = max(int(sum(timing[2] for timing in call)) for call in self._timings)
+        micro_batches = max(sum(timing.micro_batches for timing in call) for call in self._timings)
         self.costs = self._measure()
         self._timings.clear()
         if not self._enabled:
             return
 
-        def seconds(dealt_by: tuple[Cost, ...]) -> float:
-            shares = deal(micro_batches, self._workers, dealt_by)
+        def seconds(split_by: tuple[Cost, ...]) -> float:
+            shares = split(micro_batches, self._workers, split_by)
             return max(a + b * len(s) for (a, b), s in zip(self.costs, shares, strict=True))
 
         best = seconds(self.costs)
         if best >= _WORTH_CHANGING * seconds(()):
-            self._dealt_by = ()
-        elif best < _WORTH_CHANGING * seconds(self._dealt_by):
-            self._dealt_by = self.costs
+            self._split_by = ()
+        elif best < _WORTH_CHANGING * seconds(self._split_by):
+            self._split_by = self.costs
 
     def _measure(self) -> tuple[Cost, ...]:
         """Medians, so that one checkpoint or one long sample moves nothing."""
@@ -81,5 +88,7 @@ class Balance:
         costs = []
         for rank, (column, times) in enumerate(zip(columns, timed, strict=True)):
             untried = max(fastest, self.costs[rank][1] * _FORGIVE) if self.costs else fastest
-            costs.append((median(t[0] for t in column), median(times) if times else untried))
+            costs.append(
+                (median(t.script_seconds for t in column), median(times) if times else untried)
+            )
         return tuple(costs)

@@ -1,90 +1,78 @@
 """The workers that train together, as the training library sees them."""
 
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
 
+from surefoot.protocol.messages import Activity
 from surefoot.training.comm.balance import Balance
+from surefoot.training.comm.rounds import Body, Call, RoundMessage
 from surefoot.training.comm.transport import Pending, Transport
 from surefoot.training.devices import CPU
 from surefoot.training.progress import Progress
 
 
-@dataclass(frozen=True)
-class Call:
-    """A round that every worker must reach. All but `line` must be the same on each."""
-
-    what: str
-    line: str = ""
-    stream: tuple[str, int] = ("", 0)  # a streamed dataset's name, and this step's checksum
-    tentative: bool = False  # if the others are elsewhere, withdraw and leave them waiting
-
-
-class Withdrawn(Exception):
-    """A tentative call that not every worker has made."""
-
-
-def caller(depth: int = 2) -> str:
-    """The line of the script that called into the library."""
-    frame = sys._getframe(depth)
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-
-
-@dataclass
-class RoundMessage:
-    """One worker's word in a round."""
-
-    facts: dict[str, Any] = field(default_factory=dict)  # plain JSON
-    payload: Any = None  # anything that the codec takes
-
-
 class WorkerGroup:
-    """A group of one. `ElasticGroup` is the same for many.
-
-    All that workers do together is a *round*: each does its part of some work, and each gets
-    everyone's notes. A round happens exactly once, on all workers or on none.
-    """
+    """A group of one. `ElasticGroup` is the same for many, and changes its members."""
 
     transport: Transport  # there when `size` is above 1
 
     def __init__(self, progress: Progress) -> None:
-        self.progress = progress
         self.rank = 0
         self.size = 1
         self.balance = Balance(1, enabled=False)
         self.shares_memory = False  # all members can open each other's memory
         self.compress = False  # sums travel as bfloat16
+        self._progress = progress
+        self._computed: tuple[float, int] | None = None  # in this round: seconds, micro-batches
+
+    def alone(self) -> "WorkerGroup":
+        """This worker as a group of its own."""
+        return WorkerGroup(self._progress)
 
     def run_round(
-        self, call: Call, work: Callable[[], RoundMessage] = RoundMessage
-    ) -> list[RoundMessage]:
-        """`work` is run again after a failure. What its last whole run left behind is valid."""
-        notes = [work()]
-        self.progress.rounds += 1
-        return notes
+        self, call: Call, work: Callable[[], RoundMessage[Body]]
+    ) -> list[RoundMessage[Body]]:
+        return [work()]
 
-    def check(self) -> None:
-        """Give up the work in hand if its group is gone."""
+    def raise_if_outdated(self) -> None:
+        """Abandon the round's work if the members have changed."""
 
-    def confirm(self) -> None:
-        """Make sure that all are in the same round. Must come before the first use of `group`."""
+    def confirm_call(self) -> None:
+        """Make sure that all are in the same round. Must come before the round's first transfer."""
+
+    def doing(self, activity: Activity) -> AbstractContextManager[None]:
+        """Account for this block's time, and show the supervisor that this worker is not stuck."""
+        return self._progress.doing(activity)
+
+    def tick(self) -> None:
+        """Show the same from within a long block."""
+        self._progress.tick()
+
+    @contextmanager
+    def computing(self, micro_batches: int, first_of_step: bool) -> Iterator[None]:
+        """Times a `backward`'s micro-batches, by which later ones are shared out."""
+        progress = self._progress
+        started = progress.spent("data", "compute")
+        yield
+        seconds = progress.spent("data", "compute") - started
+        progress.computing += seconds
+        progress.computed += micro_batches * first_of_step
+        self._computed = round(seconds, 6), micro_batches
 
     def wait(self, transfers: Sequence[Pending]) -> None:
-        with self.progress.doing("communication"):
+        with self.doing("communication"):
             for transfer in transfers:
                 self.transport.wait(transfer)
-                self.progress.tick()
+                self.tick()
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """As many numbers from each worker. Whoever returns knows that all have called."""
         mine = torch.tensor(numbers, device=CPU)
         everyone = mine.new_empty(self.size, len(numbers))
-        with self.progress.doing("waiting"):
+        with self.doing("waiting"):
             self.transport.wait(self.transport.all_gather(everyone.flatten(), mine))
         return everyone.tolist()
 

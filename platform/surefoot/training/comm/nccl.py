@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from surefoot import torch_private
 from surefoot.interfaces import socket_settings
 from surefoot.training import devices
 
@@ -35,7 +36,7 @@ _SETTINGS = {
     "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
 }
 
-Call = Callable[[Any], Any]  # takes a process group, and returns its work
+Operation = Callable[[Any], Any]  # takes a process group, and returns its work
 
 
 def configure(host: str, timeout: float) -> None:
@@ -60,14 +61,14 @@ class NcclGroup:
         self._error: BaseException | None = None
         self._aborted = threading.Event()
         # A call holds its tensors, which torch must not use again while NCCL may write to them.
-        self._running: dict[int, tuple[Call, Any]] = {}
+        self._running: dict[int, tuple[Operation, Any]] = {}
         self._started = 0
         self._jobs = queue.SimpleQueue[tuple[Callable[[], None], Future[Any]] | None]()
         self.connected = self._submit(partial(self._connect, store, rank, size, device, all_to_all))
         self._thread = threading.Thread(target=self._serve, name="surefoot-nccl", daemon=True)
         self._thread.start()
 
-    def start(self, call: Call, device: torch.device) -> Callable[[], Future[Any]]:
+    def start(self, call: Operation, device: torch.device) -> Callable[[], Future[Any]]:
         """Returns a function that begins to watch for the transfer's end.
 
         Nothing watches before that: a poll would hang, and the abort with it, if the script had
@@ -116,13 +117,12 @@ class NcclGroup:
     ) -> None:
         devices.select(device)
         devices.release_cached_memory()  # NCCL allocates outside torch's cache
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = NEVER
+        options = torch_private.nccl_options(NEVER)
         options.config.blocking = 0  # or a wait for a lost peer would have no timeout at all
         self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         self._group.eager_connect_single_device(device)
         (out, into), ones = torch.zeros(2, size, device=device), [1] * size
-        warm_up: list[Call] = [lambda group: group.allreduce([out])]
+        warm_up: list[Operation] = [lambda group: group.allreduce([out])]
         if all_to_all:
             each = dist.AllToAllOptions()
             warm_up.append(lambda group: group.alltoall_base(into, out, ones, ones, each))
@@ -131,7 +131,7 @@ class NcclGroup:
                 self._enqueue(0, call, devices.this_stream(device))
                 self._finish(0)
 
-    def _enqueue(self, number: int, call: Call, stream: Callable[[], Any]) -> None:
+    def _enqueue(self, number: int, call: Operation, stream: Callable[[], Any]) -> None:
         self._running[number] = call, None  # one that raises may have launched all the same
         with stream():
             self._running[number] = call, call(self._group)

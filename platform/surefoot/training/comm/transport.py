@@ -1,4 +1,4 @@
-"""A group of workers whose transfers can be walked away from.
+"""Collectives and point-to-point transfers that can be aborted at any moment.
 
 CPU tensors travel over Gloo, GPU tensors over NCCL, and small gathers within a node through a
 mailbox. No call here blocks on a peer without also watching `abort`, and a dead group is taken down
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from surefoot import torch_private
 from surefoot.training.comm import nccl
 from surefoot.training.comm.mailbox import CAPACITY, Mailbox
 from surefoot.training.errors import Interrupted
@@ -86,14 +87,8 @@ class Transport:
                 store.set(key, value)  # type: ignore[arg-type]
 
     def _open_gloo(self, store: dist.Store, host: str, timeout: float) -> None:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=host)]
-        options._timeout = timedelta(seconds=timeout)
-        options._threads = 2
-        group = gloo(store, self._rank, self._size, options)
-        group._set_default_timeout(nccl.NEVER)
-        self._gloo = group
+        timeouts = timedelta(seconds=timeout), nccl.NEVER
+        self._gloo = torch_private.new_gloo_group(store, self._rank, self._size, host, *timeouts)
         if self._aborted:
             self._take_down()
 
@@ -103,7 +98,9 @@ class Transport:
     def all_gather(self, everyone: Tensor, mine: Tensor) -> Pending:
         mailbox = self.mailbox
         if mailbox is None or not mine.is_cpu or mine.nbytes > CAPACITY:
-            return self.start(mine, lambda group: group._allgather_base(everyone, mine))
+            return self.start(
+                mine, lambda group: torch_private.all_gather_into(group, everyone, mine)
+            )
         mailbox.post(mine.numpy().tobytes())
         return Pending(mailbox, into=everyone)
 
@@ -120,7 +117,7 @@ class Transport:
     def receive_from(self, tensor: Tensor, source: int) -> Pending:
         return self._between_two(tensor, lambda group: group.recv([tensor], source, 0))
 
-    def _between_two(self, tensor: Tensor, call: nccl.Call) -> Pending:
+    def _between_two(self, tensor: Tensor, call: nccl.Operation) -> Pending:
         pending = self.start(tensor, call)
         if pending.work is None:
             return pending
@@ -128,7 +125,7 @@ class Transport:
         future = _on_a_thread(partial(pending.work.wait, nccl.NEVER))
         return Pending(ending=lambda: future)
 
-    def start(self, tensor: Tensor, call: nccl.Call) -> Pending:
+    def start(self, tensor: Tensor, call: nccl.Operation) -> Pending:
         """Never raises, as it is called from autograd's hooks: errors come out of `wait`."""
         gloo = self._gloo
         if self._aborted or gloo is None:

@@ -4,7 +4,7 @@ Every worker reads the whole stream and keeps its own micro-batches, since split
 would make the order depend on their number. A place is reached by reading up to it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -16,20 +16,19 @@ from surefoot.training.data.batching import Batch, Batching, Source, start_loade
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.nested import checksum
-from surefoot.training.progress import Progress
 
 
 class _Epoch(IterableDataset[Any]):
     """One epoch's steps from `first` on, each as (sizes, ends_epoch, checksum, micro-batches)."""
 
     def __init__(
-        self, batching: Batching, seed: int, epoch: int, first: int, progress: Progress
+        self, batching: Batching, seed: int, epoch: int, first: int, tick: Callable[[], None]
     ) -> None:
         self._batching = batching
         self._key = (seed, "stream", epoch)
         self._epoch = epoch
         self._first = first
-        self._progress = progress
+        self._tick = tick
 
     def __iter__(self) -> Iterator[Any]:
         batching = self._batching
@@ -52,7 +51,7 @@ class _Epoch(IterableDataset[Any]):
 
     def _pull(self, stream: Iterator[Any], offset: int) -> list[Any]:
         reseed(derive(*self._key, offset))
-        self._progress.tick()
+        self._tick()
         size = self._batching.batch_size
         samples = list(islice(stream, size))
         return [] if self._batching.drop_last and len(samples) < size else samples
@@ -64,10 +63,11 @@ class _Epoch(IterableDataset[Any]):
 
 class StreamSource(Source):
     def __init__(
-        self, batching: Batching, seed: int, device: torch.device, progress: Progress
+        self, batching: Batching, seed: int, device: torch.device, tick: Callable[[], None]
     ) -> None:
+        """`tick` is called for each batch read, as reading up to a place may take long."""
         self._batching = batching
-        self._open = partial(_Epoch, batching, seed, progress=progress)
+        self._open = partial(_Epoch, batching, seed, tick=tick)
         self._device = device
         self._epoch = self._open(0, 0)
         self._steps: Iterator[Any] = iter(())

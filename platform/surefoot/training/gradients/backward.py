@@ -1,4 +1,4 @@
-"""One `step.backward`: compute this worker's micro-batches, reduce, and commit once all agree."""
+"""One `step.backward`: compute this worker's micro-batches, reduce, and commit with the round."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -10,29 +10,275 @@ import torch
 from torch import Tensor
 
 from surefoot.training import devices
-from surefoot.training.comm.group import RoundMessage, WorkerGroup
+from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.comm.rounds import Call, RoundMessage
 from surefoot.training.data.batching import Batch
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
-from surefoot.training.gradients import tree
+from surefoot.training.gradients import extras, tree
 from surefoot.training.gradients.assumptions import Assumptions, WrongAssumption
 from surefoot.training.gradients.buffers import Buffers
-from surefoot.training.gradients.noise import Norms, Reading, weighted_mean
+from surefoot.training.gradients.extras import Extras
+from surefoot.training.gradients.noise import NoiseSample, Norms, weighted_mean
 from surefoot.training.gradients.reducers import Reducer
 from surefoot.training.gradients.results import MicroBatchResult, Row, means, read_rows, scalar
 from surefoot.training.nested import copy_to
+from surefoot.training.state.position import CarryKey
 from surefoot.training.state.training_state import TrainingState
 
-# Besides the buckets, a micro-batch gives unbucketed gradients, buffer sums and buffer values.
-Extras = list[dict[str, Tensor]]
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardRequest:
+    loss_fn: Callable[..., Any]
+    carry: bool
+    scaler: Any
+    batch: Batch
+    dataset: str  # the name of its type
+    line: str  # of the script
+    seed: int
+    ordinal: int  # which `backward` of the step this is, from 0
+    noise_steps: int  # the unscaled steps that a sample of the noise stands for; 0 to take none
 
 
-def _add_extras(left: Extras, right: Extras) -> Extras:
-    return [
-        tree.add_named(left[0], right[0]),
-        tree.add_named(left[1], right[1]),
-        right[2] | left[2],
-    ]
+@dataclass(frozen=True)
+class BackwardResult:
+    loss: Tensor
+    scalars: dict[str, float]  # the means of all that `loss_fn` returned, "loss" included
+    weight: float  # of the whole batch
+
+
+@dataclass
+class BackwardSummary:
+    """What a worker tells the others of its micro-batches."""
+
+    rows: list[Row]
+    unused: str  # a bit mask, in hex, of the parameters that got no bucketed gradient
+    double: bool  # the loss is float64
+    squared_norms: list[float]  # of each micro-batch's gradient, if the noise was sampled
+
+
+@dataclass
+class _Computed:
+    """What this worker's micro-batches have given so far, besides what the reducer holds."""
+
+    grads: list[Tensor | None] = field(default_factory=list)  # in `.grad` while it computes
+    results: dict[int, MicroBatchResult | None] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    norms: dict[int, Norms] = field(default_factory=dict)
+    squared_norms: list[float] = field(default_factory=list)
+    carries: dict[CarryKey, Any] = field(default_factory=dict)
+    extras: tree.Partials[Extras] = field(default_factory=lambda: tree.Partials(Extras.__add__))
+
+
+class Backward:
+    """Nothing that the script can see changes before `commit`, so `compute` may be run again."""
+
+    def __init__(
+        self,
+        request: BackwardRequest,
+        state: TrainingState,
+        group: WorkerGroup,
+        reducer: Reducer,
+        assumptions: Assumptions,
+    ) -> None:
+        self.call = Call(
+            f"step.backward number {request.ordinal + 1} of step {state.position.step}, for "
+            f"{reducer.layout.description}",
+            request.line,
+            (request.dataset, request.batch.checksum),
+        )
+        self._request = request
+        self._state = state
+        self._group = group
+        self._reducer = reducer
+        self._assumptions = assumptions
+        self._sizes = request.batch.sizes
+        self._buffers = Buffers(state.tracked.buffers)
+        # The total weight is known only afterwards, so losses are divided by a guess and the sum
+        # is corrected. A close guess keeps float16 in range, and a right one saves a pass.
+        self._guess = sum(self._sizes) * state.position.weight_scales.get(request.ordinal, 1.0)
+        self._double = False
+        self._done = _Computed()
+        self._noise: NoiseSample | None = None
+        # A scaler sets itself up on first use, which an idle worker needs too.
+        if request.scaler is not None:
+            request.scaler.scale(torch.zeros((), device=state.device))
+
+    @property
+    def carries(self) -> dict[CarryKey, Any]:
+        """The next state of each micro-batch that this worker has computed."""
+        return self._done.carries
+
+    def compute(self) -> RoundMessage[BackwardSummary]:
+        """Leaves the sum over the reducer's group in its buckets."""
+        with suppress(WrongAssumption):
+            return self._compute()
+        self._done = _Computed()
+        return self._compute()  # which assumes nothing
+
+    def _compute(self) -> RoundMessage[BackwardSummary]:
+        reducer, shares = self._reducer, self._group.shares(len(self._sizes))
+        share, parameters = shares[self._group.rank], reducer.parameters.values()
+        # After a failure, what this worker has computed stays if its new share has that and more.
+        if reducer.resumable and set() < self._done.results.keys() < set(share):
+            reducer.resume()
+        else:
+            self._done, self._noise = _Computed([None] * len(parameters)), self._sample_noise()
+            reducer.begin(self._noise.observe if self._noise else None)
+            self._assumptions.clear()
+        numbers = [number for number in share if number not in self._done.results]
+        scripts_grads = _swap_gradients(parameters, self._done.grads)
+        try:
+            with self._group.computing(len(numbers), first_of_step=not self._request.ordinal):
+                self._run_micro_batches(numbers)
+            reducer.reduce(shares)
+        finally:
+            self._done.grads = _swap_gradients(parameters, scripts_grads)
+        return self._message()
+
+    def _sample_noise(self) -> NoiseSample | None:
+        if not self._request.noise_steps or len(self._sizes) < 2:
+            return None
+        turn = self._state.position.noise.readings
+        sample = NoiseSample(self._state.tracked, self._reducer.layout.parameters, turn)
+        return sample if sample.ready else None
+
+    def _run_micro_batches(self, numbers: list[int]) -> None:
+        done, group, step = self._done, self._group, self._state.position.step
+        for number in numbers:
+            group.raise_if_outdated()
+            if last := number == numbers[-1]:  # its backward pass starts the transfers
+                with group.doing("compute"):
+                    self._assumptions.check(step)
+            assuming = self._assumptions if self._assumptions.allowed(step) and not last else None
+            result, more = self._run_micro_batch(number, last, assuming)
+            done.results[number] = result
+            done.extras.push(number, more)
+            if result is not None:
+                if self._noise and result.counts:
+                    done.norms[number] = self._noise.take()
+                if self._request.carry:
+                    carry = copy_to(result.carry, self._state.device)
+                    done.carries[self._carry_key(number)] = carry
+        with group.doing("compute"):
+            # This waits for a GPU's kernels, which is not time spent in communication.
+            done.rows = read_rows([it for _, it in sorted(done.results.items()) if it])
+            if self._noise:
+                norms = [it for _, it in sorted(done.norms.items())]
+                done.squared_norms = self._noise.squares(norms)
+
+    def _carry_key(self, number: int) -> CarryKey:
+        return self._request.ordinal, number, self._sizes[number]
+
+    def _run_micro_batch(
+        self, number: int, last: bool, assuming: Assumptions | None
+    ) -> tuple[MicroBatchResult | None, Extras]:
+        request, device, position = self._request, self._state.device, self._state.position
+        with self._group.doing("data"):
+            arguments = [copy_to(request.batch.micro_batch(number), device)]
+            if request.carry:
+                arguments.append(copy_to(position.carry.get(self._carry_key(number)), device))
+        with self._group.doing("compute"), torch.enable_grad():
+            try:
+                reseed(derive(request.seed, "loss", position.step, request.ordinal, number))
+                returned = request.loss_fn(*arguments)
+                result, loss = self._weigh(returned, self._sizes[number], assuming)
+                del returned  # it may hold activations that the loss does not need
+                unbucketed = self._reducer.add(number, loss, last)
+            except BaseException:
+                self._buffers.undo()
+                raise
+            if result is None or not result.counts:
+                self._buffers.undo()
+                return result, Extras(unbucketed)
+            return result, Extras(unbucketed, *self._buffers.take(result.weight, assuming))
+
+    def _weigh(
+        self, returned: Any, samples: int, assuming: Assumptions | None
+    ) -> tuple[MicroBatchResult | None, Tensor | None]:
+        """Checks what `loss_fn` returned. The tensor is the one to call `backward` on."""
+        if returned is None:
+            return None, None
+        named = returned if isinstance(returned, Mapping) else {"loss": returned}
+        loss, scaler = named.get("loss"), self._request.scaler
+        has_loss = isinstance(loss, Tensor) and loss.numel() == 1
+        if not has_loss and scalar("weight", named.get("weight", samples)):
+            got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TrainingError(
+                "loss_fn must return the micro-batch's mean loss as a tensor of one element, or a "
+                f'dict with that under "loss", or None; its loss was of {got}.'
+            )
+        result = MicroBatchResult.of(named, samples, self._request.carry, "loss_fn")
+        if assuming is not None and has_loss and isinstance(result.weight, Tensor):
+            assuming.add((result.weight > 0) & (result.weight < math.inf))
+        else:
+            result = result.with_weight_checked()
+        if not result.counts:
+            return result, None
+        assert isinstance(loss, Tensor)
+        self._double = loss.dtype == torch.float64
+        if not loss.requires_grad:
+            return result, None
+        loss, factor = loss if self._double else loss.float(), result.weight / self._guess
+        loss = loss * (factor.to(loss) if isinstance(factor, Tensor) else factor)
+        return result, loss if scaler is None else scaler.scale(loss)
+
+    def _message(self) -> RoundMessage[BackwardSummary]:
+        done, reducer = self._done, self._reducer
+        unused = sum(1 << i for i, it in enumerate(reducer.parameters) if it not in reducer.used)
+        summary = BackwardSummary(done.rows, f"{unused:x}", self._double, done.squared_norms)
+        pieces = done.extras.pieces
+        if not done.carries and not any(more for _, _, more in pieces):
+            return RoundMessage(summary)
+        plain = [(first, leaves, vars(more)) for first, leaves, more in pieces]
+        return RoundMessage(summary, (plain, done.carries))
+
+    def commit(self, messages: list[RoundMessage[BackwardSummary]]) -> BackwardResult:
+        """Add the sum to `.grad`, and set the buffers and the carried state."""
+        position, reducer = self._state.position, self._reducer
+        summaries = [message.body for message in messages]
+        rows = [row for summary in summaries for row in summary.rows]
+        weight = sum(weight for weight, _ in rows)
+        unused = -1
+        for summary in summaries:
+            unused &= int(summary.unused, 16)
+        used = {name for i, name in enumerate(reducer.parameters) if not unused >> i & 1}
+
+        pieces: list[tree.Piece[Extras]] = []
+        for plain, carries in (message.tensors for message in messages if message.tensors):
+            pieces += [(first, leaves, Extras(**more)) for first, leaves, more in plain]
+            position.carry.update(carries)
+        total = extras.total(pieces, len(self._sizes))
+        with torch.no_grad():
+            reducer.scale(total.unbucketed_grads, self._guess / weight if weight else 1.0)
+            self._update_noise(summaries, rows, used)
+            reducer.commit(used, total.unbucketed_grads)
+        self._buffers.commit(total.buffer_sums, total.buffer_values, weight)
+        if weight:  # a power of two, which changes no bit of the result
+            exponent = round(math.log2(weight / sum(self._sizes)))
+            position.weight_scales[self._request.ordinal] = 2.0**exponent
+
+        scalars = means(rows)
+        dtype = torch.float64 if any(summary.double for summary in summaries) else torch.float32
+        loss = torch.tensor(scalars.get("loss", math.nan), dtype=dtype, device=devices.CPU)
+        return BackwardResult(devices.copy(loss, self._state.device), scalars, weight)
+
+    def _update_noise(
+        self, summaries: list[BackwardSummary], rows: list[Row], used: set[str]
+    ) -> None:
+        sample, weights = self._noise, [weight for weight, _ in rows if weight]
+        if sample is None or len(weights) < 2:
+            return
+        for name in used:
+            sample.observe(name, self._reducer.buckets.slot(name))
+        squares = [square for summary in summaries for square in summary.squared_norms]
+        scaler, position = self._request.scaler, self._state.position
+        unit = 1.0 if scaler is None else scaler.get_scale() ** 2 or math.nan
+        mean = weighted_mean(squares, weights, self._guess) / unit
+        total = sample.squares([sample.take()])[0] / unit
+        position.noise = position.noise.after(
+            mean, total, len(weights), sum(self._sizes), self._request.noise_steps
+        )
 
 
 def _swap_gradients(
@@ -42,244 +288,3 @@ def _swap_gradients(
     for parameter, gradient in zip(parameters, new, strict=True):
         parameter.grad = gradient
     return old
-
-
-@dataclass
-class _Done:
-    """What this worker's micro-batches have given so far, besides what the reducer holds."""
-
-    unbucketed: list[Tensor | None] = field(default_factory=list)  # in `.grad` while it works
-    outcomes: dict[int, MicroBatchResult | None] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
-    norms: dict[int, Norms] = field(default_factory=dict)
-    squares: list[float] = field(default_factory=list)
-    carries: dict[tuple[int, int, int], Any] = field(default_factory=dict)
-    extras: tree.Partials[Extras] = field(default_factory=lambda: tree.Partials(_add_extras))
-
-
-@dataclass
-class Backward:
-    """Nothing that the script can see changes before `commit`, so `work` may be run again."""
-
-    state: TrainingState
-    group: WorkerGroup
-    reducer: Reducer
-    batch: Batch
-    seed: int
-    ordinal: int  # which `backward` of the step this is
-    loss_fn: Callable[..., Any]
-    carry: bool
-    scaler: Any
-    assumptions: Assumptions
-    noise_steps: int  # the unscaled steps that a reading of the noise stands for; 0 to take none
-
-    def __post_init__(self) -> None:
-        self._buffers = Buffers(self.state.tracked.buffers)
-        # The total weight is known only afterwards, so losses are divided by a guess and the sum
-        # is corrected. A close guess keeps float16 in range, and a right one saves a pass.
-        scale = self.state.position.weight_scales.get(self.ordinal, 1.0)
-        self._guess = sum(self.batch.sizes) * scale
-        self._double = False
-        self._done = _Done()
-        # A scaler sets itself up on first use, which an idle worker needs too.
-        if self.scaler is not None:
-            self.scaler.scale(torch.zeros((), device=self.state.device))
-
-    def _new_reading(self) -> Reading | None:
-        if not self.noise_steps or len(self.batch.sizes) < 2:
-            return None
-        turn = self.state.position.noise.readings
-        reading = Reading(self.state.tracked, self.reducer.layout.parameters, turn)
-        return reading if reading.ready else None
-
-    def work(self) -> RoundMessage:
-        with suppress(WrongAssumption):
-            return self._work()
-        self._done = _Done()
-        return self._work()  # which assumes nothing
-
-    def _work(self) -> RoundMessage:
-        shares = self.group.shares(len(self.batch.sizes))
-        share, parameters = shares[self.group.rank], self.reducer.parameters.values()
-        # After a failure, what this worker has computed stays if its new share has that and more.
-        if self.reducer.resumable and set() < self._done.outcomes.keys() < set(share):
-            self.reducer.resume()
-        else:
-            self._done, self._reading = _Done([None] * len(parameters)), self._new_reading()
-            self.reducer.begin(self._reading.see if self._reading else None)
-            self.assumptions.clear()
-        held = _swap_gradients(parameters, self._done.unbucketed)
-        try:
-            computed = self._compute([n for n in share if n not in self._done.outcomes])
-            self.reducer.reduce(shares)
-        finally:
-            self._done.unbucketed = _swap_gradients(parameters, held)
-        return self._note(computed)
-
-    def _compute(self, numbers: list[int]) -> tuple[float, int]:
-        """Returns the seconds that these micro-batches took, and how many they are."""
-        done, progress, step = self._done, self.group.progress, self.state.position.step
-        started = progress.spent("data", "compute")
-        for number in numbers:
-            self.group.check()
-            if last := number == numbers[-1]:  # its backward pass starts the transfers
-                with progress.doing("compute"):
-                    self.assumptions.check(step)
-            assuming = self.assumptions if self.assumptions.allowed(step) and not last else None
-            outcome, more = self._micro_batch(number, last, assuming)
-            done.outcomes[number] = outcome
-            done.extras.push(number, more)
-            if outcome is not None:
-                if self._reading and outcome.counts:
-                    done.norms[number] = self._reading.take()
-                if self.carry:
-                    carry = copy_to(outcome.carry, self.state.device)
-                    done.carries[self._carry_key(number)] = carry
-        with progress.doing("compute"):
-            # This waits for a GPU's kernels, which is not time spent in communication.
-            done.rows = read_rows([it for _, it in sorted(done.outcomes.items()) if it])
-            if self._reading:
-                done.squares = self._reading.squares([it for _, it in sorted(done.norms.items())])
-        spent = progress.spent("data", "compute") - started
-        progress.computing += spent
-        progress.computed += 0 if self.ordinal else len(numbers)
-        return round(spent, 6), len(numbers)
-
-    def _note(self, computed: tuple[float, int]) -> RoundMessage:
-        done, used = self._done, self.reducer.used
-        unused = sum(1 << i for i, name in enumerate(self.reducer.parameters) if name not in used)
-        facts = {"rows": done.rows, "unused": f"{unused:x}", "double": self._double}
-        facts |= {"squares": done.squares, "computed": computed}
-        pieces = done.extras.pieces
-        wanted = done.carries or any(any(value) for _, _, value in pieces)
-        return RoundMessage(facts, (pieces, done.carries) if wanted else None)
-
-    def _carry_key(self, number: int) -> tuple[int, int, int]:
-        return self.ordinal, number, self.batch.sizes[number]
-
-    def _micro_batch(
-        self, number: int, last: bool, assuming: Assumptions | None
-    ) -> tuple[MicroBatchResult | None, Extras]:
-        device, position = self.state.device, self.state.position
-        with self.group.progress.doing("data"):
-            arguments = [copy_to(self.batch.micro_batch(number), device)]
-            if self.carry:
-                arguments.append(copy_to(position.carry.get(self._carry_key(number)), device))
-        with self.group.progress.doing("compute"), torch.enable_grad():
-            try:
-                reseed(derive(self.seed, "loss", position.step, self.ordinal, number))
-                samples = self.batch.sizes[number]
-                outcome, loss = self._read(self.loss_fn(*arguments), samples, assuming)
-                unbucketed = self.reducer.add(number, loss, last)
-            except BaseException:
-                self._buffers.undo()
-                raise
-            if outcome is None or not outcome.counts:
-                self._buffers.undo()
-                return outcome, [unbucketed, {}, {}]
-            return outcome, [unbucketed, *self._buffers.take(outcome.weight, assuming)]
-
-    def _read(
-        self, result: Any, samples: int, assuming: Assumptions | None
-    ) -> tuple[MicroBatchResult | None, Tensor | None]:
-        """The outcome, and what to call `backward` on."""
-        if result is None:
-            return None, None
-        named = result if isinstance(result, Mapping) else {"loss": result}
-        loss = named.get("loss")
-        has_loss = isinstance(loss, Tensor) and loss.numel() == 1
-        if not has_loss and scalar("weight", named.get("weight", samples)):
-            got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TrainingError(
-                "loss_fn must return the micro-batch's mean loss as a tensor of one element, or a "
-                f'dict with that under "loss", or None; its loss was of {got}.'
-            )
-        outcome = MicroBatchResult.of(named, samples, self.carry, "loss_fn")
-        if assuming is not None and has_loss and isinstance(outcome.weight, Tensor):
-            assuming.add((outcome.weight > 0) & (outcome.weight < math.inf))
-        else:
-            outcome = outcome.with_weight_checked()
-        if not outcome.counts:
-            return outcome, None
-        assert isinstance(loss, Tensor)
-        self._double = loss.dtype == torch.float64
-        if not loss.requires_grad:
-            return outcome, None
-        loss, factor = loss if self._double else loss.float(), outcome.weight / self._guess
-        loss = loss * (factor.to(loss) if isinstance(factor, Tensor) else factor)
-        return outcome, loss if self.scaler is None else self.scaler.scale(loss)
-
-    def commit(self, notes: list[RoundMessage]) -> tuple[Tensor, dict[str, float], float]:
-        """Returns the mean loss, the means of all scalars, and the total weight."""
-        position = self.state.position
-        rows = [row for note in notes for row in note.facts["rows"]]
-        weight = sum(weight for weight, _ in rows)
-        unused = -1
-        for note in notes:
-            unused &= int(note.facts["unused"], 16)
-        used = {name for i, name in enumerate(self.reducer.parameters) if not unused >> i & 1}
-
-        pieces: list[tree.Piece[Extras]] = []
-        for note in notes:
-            if note.payload is not None:
-                pieces += note.payload[0]
-                position.carry.update(note.payload[1])
-        unbucketed, sums, firsts = tree.total(self._cover(pieces), _add_extras)
-        with torch.no_grad():
-            self.reducer.scale(unbucketed, self._guess / weight if weight else 1.0)
-            self._learn_noise(notes, rows, used)
-            self.reducer.commit(used, unbucketed)
-        self._buffers.commit(sums, firsts, weight)
-        if weight:  # a power of two, which changes no bit of the result
-            exponent = round(math.log2(weight / sum(self.batch.sizes)))
-            position.weight_scales[self.ordinal] = 2.0**exponent
-
-        scalars = means(rows)
-        dtype = torch.float64 if any(note.facts["double"] for note in notes) else torch.float32
-        loss = torch.tensor(scalars.get("loss", math.nan), dtype=dtype, device=devices.CPU)
-        return devices.copy(loss, self.state.device), scalars, weight
-
-    def _learn_noise(self, notes: list[RoundMessage], rows: list[Row], used: set[str]) -> None:
-        reading, weights = self._reading, [weight for weight, _ in rows if weight]
-        if reading is None or len(weights) < 2:
-            return
-        for name in used:
-            reading.see(name, self.reducer.scratch.slot(name))
-        squares = [square for note in notes for square in note.facts["squares"]]
-        unit = 1.0 if self.scaler is None else self.scaler.get_scale() ** 2 or math.nan
-        mean = weighted_mean(squares, weights, self._guess) / unit
-        total = reading.squares([reading.take()])[0] / unit
-        position, samples = self.state.position, sum(self.batch.sizes)
-        position.noise = position.noise.after(mean, total, len(weights), samples, self.noise_steps)
-
-    def _cover(self, pieces: list[tree.Piece[Extras]]) -> list[tree.Piece[Extras]]:
-        """Put in empty leaves for the workers that had nothing to send."""
-        covered: list[tree.Piece[Extras]] = []
-        leaf = 0
-        for piece in pieces:
-            covered += [(empty, 1, [{}, {}, {}]) for empty in range(leaf, piece[0])]
-            covered.append(piece)
-            leaf = piece[0] + piece[1]
-        end = len(self.batch.sizes) if pieces else 1
-        return covered + [(empty, 1, [{}, {}, {}]) for empty in range(leaf, end)]
-
-
-class LocalBackward(Backward):
-    """For the periodic methods: gradients and buffers stay on their worker. Carried state moves."""
-
-    def _new_reading(self) -> None:
-        return None
-
-    def work(self) -> RoundMessage:
-        self._own = super().work()
-        carries = self._own.payload and self._own.payload[1]
-        return RoundMessage(dict(self._own.facts), carries or None)
-
-    def commit(self, notes: list[RoundMessage]) -> tuple[Tensor, dict[str, float], float]:
-        for note in notes:
-            self.state.position.carry.update(note.payload or {})
-        loss, scalars, weight = super().commit([self._own])
-        if not weight:  # a short batch had nothing for this replica
-            scalars = means(row for note in notes for row in note.facts["rows"])
-            loss.fill_(scalars.pop("loss", math.nan))
-        return loss, scalars, weight

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from surefoot.torch_private import storage_use_count
 from surefoot.training.comm.shared_memory import Region
 from surefoot.training.data.seeding import derive
 
@@ -66,7 +67,7 @@ class Layout:
         self.description = f"{len(shapes)} trainable tensors ({derive(*shapes) % 16**6:06x})"
         self.shareable = bool(shapes) and all(p.is_cpu for p in parameters.values())
 
-    def carve(self, parts: int, memory: mmap.mmap) -> list[Tensor]:
+    def view_flats(self, parts: int, memory: mmap.mmap) -> list[Tensor]:
         flats, at = [], 0
         for bucket in self.buckets:
             count = bucket.padded(parts)
@@ -89,7 +90,7 @@ class BucketSet:
         self._slots: dict[str, Tensor] = {}
         if shared:
             self.region = Region(sum(b.padded(parts) * b.dtype.itemsize for b in layout.buckets))
-            self._flats = dict(enumerate(layout.carve(parts, self.region.memory)))
+            self._flats = dict(enumerate(layout.view_flats(parts, self.region.memory)))
         self._kept = [n for n, bucket in enumerate(layout.buckets) if shared or not bucket.widened]
         for number in self._kept:
             for name in layout.buckets[number].offsets:
@@ -136,10 +137,9 @@ class BucketSet:
                 self._slots.pop(name, None)
 
     def _uses(self) -> list[int]:
-        storages = (self._flats[number].untyped_storage() for number in self._kept)
-        return [torch._C._storage_Use_Count(storage._cdata) for storage in storages]
+        return [storage_use_count(self._flats[number]) for number in self._kept]
 
     @property
-    def lent(self) -> bool:
-        """Whether a `.grad`, or a tensor that the script kept, still looks into these buckets."""
+    def in_use(self) -> bool:
+        """Whether a `.grad`, or a tensor that the script kept, is still a view of these buckets."""
         return self._uses() != self._own_uses

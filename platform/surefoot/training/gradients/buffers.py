@@ -4,24 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from surefoot.torch_private import BufferSlot, copy_each
 from surefoot.training import devices
 from surefoot.training.gradients import tree
 from surefoot.training.gradients.assumptions import Assumptions
 from surefoot.training.gradients.results import Scalar
 
-Slot = tuple[nn.Module, str]
-_BETWEEN = "\0"
+_SEPARATOR = "\0"
 _SMALL = 1 << 16  # elements: such buffers are compared many at a time
 
 
 class Buffers:
-    """Puts buffers back after each micro-batch, and sets them once the step is agreed."""
+    """Puts buffers back after each micro-batch, and sets them once the round is committed."""
 
-    def __init__(self, slots: Mapping[str, Slot]) -> None:
+    def __init__(self, slots: Mapping[str, BufferSlot]) -> None:
         self._slots = slots
-        self._held = {name: module._buffers[key] for name, (module, key) in slots.items()}
+        self._held = {name: slot.get() for name, slot in slots.items()}
         self._before = {
             name: tensor.detach().clone()
             for name, tensor in self._held.items()
@@ -39,11 +39,11 @@ class Buffers:
         A term is the flattened values times the weight, followed by the weight. One term holds all
         such buffers of a device, since a model may have hundreds, and its name lists theirs.
         """
-        suspects, unknown = self._suspects()
+        candidates, unknown = self._maybe_changed()
         same = self._unchanged_among(unknown, assumptions) if unknown else set()
         values = {}
         floats: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
-        for name, now in suspects.items():
+        for name, now in candidates.items():
             if name in same:
                 continue
             before = self._before.get(name)
@@ -55,30 +55,30 @@ class Buffers:
         for device, flats in floats.items():
             one = torch.ones(1, dtype=torch.float64, device=device)
             factor = weight.to(device) if isinstance(weight, Tensor) else weight
-            terms[_BETWEEN.join(flats)] = torch.cat([*flats.values(), one]).mul_(factor)
-        self._put_back(suspects)
+            terms[_SEPARATOR.join(flats)] = torch.cat([*flats.values(), one]).mul_(factor)
+        self._put_back(candidates)
         return terms, values
 
     def undo(self) -> None:
-        self._put_back(self._suspects()[0])
+        self._put_back(self._maybe_changed()[0])
 
-    def _suspects(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _maybe_changed(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The buffers that may have changed, and those of them about which only a GPU can tell."""
         # Values are compared because BatchNorm's kernel does not raise a tensor's version count.
-        suspects, unknown = {}, {}
-        for name, (module, key) in self._slots.items():
-            now, before = module._buffers[key], self._before.get(name)
+        candidates, unknown = {}, {}
+        for name, slot in self._slots.items():
+            now, before = slot.get(), self._before.get(name)
             if now is None or now.layout != torch.strided:
                 continue
             if before is None or (now.shape, now.device) != (before.shape, before.device):
                 # One that is not saved and changes shape is a cache, which each worker keeps.
-                if key not in module._non_persistent_buffers_set:
-                    suspects[name] = now
+                if slot.persistent:
+                    candidates[name] = now
             elif not now.is_cpu:
-                suspects[name] = unknown[name] = now
+                candidates[name] = unknown[name] = now
             elif not torch.equal(now, before):
-                suspects[name] = now
-        return suspects, unknown
+                candidates[name] = now
+        return candidates, unknown
 
     def _unchanged_among(self, now: dict[str, Tensor], assumptions: Assumptions | None) -> set[str]:
         names, changed = self._compare(now)
@@ -101,12 +101,8 @@ class Buffers:
     def _put_back(self, names: Iterable[str]) -> None:
         targets, sources = [], []
         for name in names:
-            (module, key), held, before = (
-                self._slots[name],
-                self._held[name],
-                self._before.get(name),
-            )
-            module._buffers[key] = held
+            held, before = self._held[name], self._before.get(name)
+            self._slots[name].set(held)
             if held is not None and before is not None and not _is_expanded(held):
                 # `data`, since one that never changed may be part of a graph that the script keeps.
                 targets.append(
@@ -115,11 +111,11 @@ class Buffers:
                 sources.append(before)
         if targets:
             with torch.inference_mode():  # or one that was made in that mode could not be written
-                torch._foreach_copy_(targets, sources)
+                copy_each(targets, sources)
 
     @torch.no_grad()
     def commit(
-        self, sums: Mapping[str, Tensor], firsts: Mapping[str, Tensor], weight: float
+        self, sums: Mapping[str, Tensor], values: Mapping[str, Tensor], weight: float
     ) -> None:
         means: dict[str, Tensor] = {}
         covered: dict[str, float] = defaultdict(float)
@@ -127,7 +123,7 @@ class Buffers:
         totals = [sums[term] / weight for term in terms]
         shares = devices.read(total[-1] for total in totals)
         for term, total, share in zip(terms, totals, shares, strict=True):
-            names = term.split(_BETWEEN)
+            names = term.split(_SEPARATOR)
             parts = total[:-1].split([self._before[name].numel() for name in names])
             tree.add_named(means, dict(zip(names, parts, strict=True)))
             for name in names:
@@ -138,16 +134,15 @@ class Buffers:
             if covered[name] < 1 - 1e-12:
                 mean = mean + before.double() * (1 - covered[name])
             self._set(name, mean.to(before.dtype))
-        for name, value in firsts.items():
+        for name, value in values.items():
             self._set(name, value)
 
     def _set(self, name: str, value: Tensor) -> None:
-        module, key = self._slots[name]
-        held = module._buffers[key]
+        held = self._slots[name].get()
         if held is not None and held.shape == value.shape:
             held.copy_(value)
         else:
-            module._buffers[key] = value.clone()
+            self._slots[name].set(value.clone())
 
 
 def _rows(tensors: Mapping[str, Tensor], names: list[str]) -> Tensor:

@@ -1,13 +1,7 @@
-"""The gradient noise scale, from how much a step's micro-batches disagree.
-
-With L the weighted mean of the micro-batches' squared gradient norms, and T the squared norm of
-their mean, n micro-batches give unbiased estimates of the true gradient's squared norm,
-(nT - L) / (n - 1), and of the batch's variance, (L - T) / (n - 1).
-"""
+"""The squared gradient norms from which `state/noise_scale.py` estimates the noise scale."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,44 +13,11 @@ from surefoot.training.state.tracked import Tracked
 
 Norms = dict[str, Tensor]  # of each parameter's gradient, still on its device
 
-_DECAY = 0.999  # per unscaled step
 _WINDOW = 1 << 16  # elements: a larger tensor is looked at one part at a time, in turn
 _FLOOR = 0.01  # of the mean: a rare row's second moment is near zero, and would swamp the rest
 
 
-@dataclass(frozen=True)
-class Noise:
-    """Moving averages. Each is short of its true value by the same factor, which cancels out."""
-
-    square: float = 0.0
-    variance: float = 0.0  # of one sample's gradient
-    readings: int = 0
-
-    def after(self, mean: float, total: float, count: int, samples: int, steps: int) -> "Noise":
-        """`mean` is L, `total` is T, and the reading stands for `steps` unscaled steps."""
-        if not math.isfinite(mean + total):  # an overflow, which a GradScaler will skip
-            return self
-        keep = _DECAY**steps
-        return Noise(
-            keep * self.square + (1 - keep) * (count * total - mean) / (count - 1),
-            keep * self.variance + (1 - keep) * (mean - total) / (count - 1) * samples,
-            self.readings + 1,
-        )
-
-    @property
-    def scale(self) -> float:
-        """The batch size, in samples, at which noise and signal are equal."""
-        if self.variance <= 0:
-            return 0.0
-        return self.variance / self.square if self.square > 0 else math.inf
-
-    def gain(self, batch_size: int, factor: int) -> float:
-        """How many steps of `batch_size` one step of `factor` times that is worth."""
-        ratio = self.scale / batch_size
-        return factor if ratio == math.inf else (ratio + 1) / (ratio / factor + 1)
-
-
-class Reading:
+class NoiseSample:
     """Squared norms for one `backward`, in the units in which the optimiser will step."""
 
     def __init__(self, tracked: Tracked, parameters: Mapping[str, Tensor], turn: int) -> None:
@@ -86,13 +47,13 @@ class Reading:
         rows = self._rows[name][0]
         return (tensor if rows is None else tensor[rows]).detach().to(sum_dtype(tensor.dtype))
 
-    def see(self, name: str, gradient: Tensor) -> None:
+    def observe(self, name: str, gradient: Tensor) -> None:
         part = self._part(name, gradient)
         scale = self._scales.get(name)
         self._terms[name] = torch.linalg.vector_norm(part if scale is None else part * scale)
 
     def take(self) -> Norms:
-        """All that was seen since the last call."""
+        """All that was observed since the last call."""
         terms, self._terms = self._terms, {}
         return terms
 
@@ -114,6 +75,6 @@ def _window(parameter: Tensor, turn: int) -> tuple[slice | None, int]:
 
 
 def weighted_mean(squares: Sequence[float], weights: Sequence[float], guess: float) -> float:
-    """L, from the norms of gradients that were each multiplied by their weight over `guess`."""
+    """Of the squared norms of gradients that were each multiplied by their weight over `guess`."""
     pairs = zip(squares, weights, strict=True)
     return sum(square / weight for square, weight in pairs) * guess**2 / sum(weights)

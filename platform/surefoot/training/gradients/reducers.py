@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from surefoot.training.comm.group import AllReduces, WorkerGroup
-from surefoot.training.comm.shared_memory import Neighbours, fold_slice
 from surefoot.training.gradients import tree
 from surefoot.training.gradients.buckets import BucketSet, Layout, sum_dtype
+from surefoot.training.gradients.shared_sum import Neighbours, fold_slice
 
 Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size of its pieces
 
@@ -19,8 +19,8 @@ Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size 
 class Reducer(ABC):
     """Serves one set of trainable parameters, whose `.grad` must be empty while it works.
 
-    Gradients that fit no bucket, sparse ones above all, are handed back as "unbucketed", and travel
-    with the round's notes.
+    Gradients that fit no bucket, sparse ones above all, are handed back, and travel in the round's
+    messages.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class Reducer(ABC):
         self._group = group
         self._watch: Callable[[str, Tensor], None] | None = None
         self._pool: list[BucketSet] = []  # the first takes the sum
-        self._lent: list[BucketSet] = []
+        self._in_use: list[BucketSet] = []
         self._made_for = (0, False)  # the group's size, and whether it shares memory
         self._committed = True
         self.resumable = False  # it holds this worker's own sum, and no transfer has touched that
@@ -52,15 +52,15 @@ class Reducer(ABC):
         # A transfer that was abandoned may yet write to the buckets it was given.
         if not self._committed or self._made_for != wanted:
             self._pool, self._made_for = [], wanted
-            self._neighbours = Neighbours(partial(self.layout.carve, group.size))
-        # One that is lent out is kept, for two calls in a step take turns with two sets.
-        free = [scratch for scratch in self._pool if not scratch.lent]
-        lent = [scratch for scratch in self._pool if scratch not in free]
-        self._pool, self._lent = free or [BucketSet(self.layout, *wanted)], lent[:1]
+            self._neighbours = Neighbours(partial(self.layout.view_flats, group.size))
+        # One that `.grad` still uses is kept, for two calls in a step take turns with two sets.
+        free = [bucket_set for bucket_set in self._pool if not bucket_set.in_use]
+        in_use = [bucket_set for bucket_set in self._pool if bucket_set not in free]
+        self._pool, self._in_use = free or [BucketSet(self.layout, *wanted)], in_use[:1]
         self._committed, self.resumable = False, True
 
     @property
-    def scratch(self) -> BucketSet:
+    def buckets(self) -> BucketSet:
         return self._pool[0]
 
     @property
@@ -72,8 +72,8 @@ class Reducer(ABC):
         """Run one micro-batch's backward pass, if it has a loss, and return what no bucket took."""
 
     def reduce(self, shares: list[range]) -> None:
-        """Leave the sum over all workers in `scratch`."""
-        self._group.confirm()
+        """Leave the sum over all workers in `buckets`."""
+        self._group.confirm_call()
         self.resumable = False
         self._reduce(shares)
 
@@ -82,35 +82,35 @@ class Reducer(ABC):
 
     def scale(self, unbucketed: Mapping[str, Tensor], factor: float) -> None:
         if factor != 1:
-            for tensor in (*self.scratch.flats, *unbucketed.values()):
+            for tensor in (*self.buckets.flats, *unbucketed.values()):
                 tensor.mul_(factor)
 
     def commit(self, used: set[str], unbucketed: Mapping[str, Tensor]) -> None:
-        """Add the agreed sum to `.grad`."""
+        """Add the committed sum to `.grad`."""
         for number, bucket in enumerate(self.layout.buckets):
             for name in bucket.offsets.keys() & used:
-                _add_to_grad(self.parameters[name], self.scratch.view(name))
-            self.scratch.release(number)
+                _add_to_grad(self.parameters[name], self.buckets.view(name))
+            self.buckets.release(number)
         for name, gradient in unbucketed.items():
             _add_to_grad(self.parameters[name], gradient)
-        self._pool += self._lent
+        self._pool += self._in_use
         self._committed, self._watch = True, None
 
     def close(self) -> None:
         self._pool = []
 
     def _sum_in_shared_memory(self, spans: Spans) -> None:
-        """Each piece lies in a set of the pool. The round's notes show that all slices are done."""
+        """Each piece lies in a set of the pool. Once the round commits, all slices are done."""
         group, counts = self._group, [max(1, len(theirs)) for theirs in spans]
         own = self._pool[: counts[group.rank]]
-        mine = [number for scratch in own for number in scratch.region.address]
+        mine = [number for bucket_set in own for number in bucket_set.region.address]
         rows = group.gather(mine + [0] * (3 * max(counts) - len(mine)))
-        with group.progress.doing("communication"):
+        with group.doing("communication"):
             others = [rank for rank in range(group.size) if rank != group.rank]
             addresses = [rows[r][3 * i : 3 * i + 3] for r in others for i in range(counts[r])]
             opened = iter(self._neighbours.open(list(addresses)))
             sets = [[next(opened) for _ in range(counts[rank])] for rank in others]
-            sets.insert(group.rank, [scratch.flats for scratch in own])
+            sets.insert(group.rank, [bucket_set.flats for bucket_set in own])
             pieces = [
                 (*span, flats)
                 for theirs, held in zip(spans, sets, strict=True)
@@ -150,15 +150,15 @@ class OverlappedReducer(Reducer):
         super().begin(watch)
 
     def resume(self) -> None:
-        so_far = self.scratch
+        so_far = self.buckets
         super().resume()
         for name in self.used:
-            self.scratch.slot(name).copy_(so_far.slot(name))
+            self.buckets.slot(name).copy_(so_far.slot(name))
 
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
             if last and self._group.size > 1 and not self._shared:
-                self._group.confirm()
+                self._group.confirm_call()
                 self._awaited = [set(bucket.offsets) for bucket in self.layout.buckets]
             self._active = True
             try:
@@ -182,9 +182,9 @@ class OverlappedReducer(Reducer):
         if self._watch is not None:
             self._watch(name, gradient)
         if name in self.used:
-            self.scratch.slot(name).add_(gradient)
+            self.buckets.slot(name).add_(gradient)
         else:
-            self.scratch.slot(name).copy_(gradient)
+            self.buckets.slot(name).copy_(gradient)
             self.used.add(name)
         parameter.grad = None
         if self._awaited and name not in self._repeating:
@@ -195,11 +195,11 @@ class OverlappedReducer(Reducer):
     def _send_next(self) -> None:
         self.resumable = False
         self._clear_unused(self.layout.buckets[len(self._sent)].offsets)
-        self._sent.start(self.scratch.real(len(self._sent)))
+        self._sent.start(self.buckets.real(len(self._sent)))
 
     def _clear_unused(self, names: Mapping[str, object]) -> None:
         for name in names.keys() - self.used:
-            self.scratch.slot(name).zero_()
+            self.buckets.slot(name).zero_()
 
     def _reduce(self, shares: list[range]) -> None:
         if self._group.size == 1:
@@ -243,34 +243,34 @@ class ExactReducer(Reducer):
         buckets = range(len(self.layout.buckets))
         spans = [tree.spans(share) for share in shares]
         if group.size == 1:
-            _fill(self.scratch, buckets, tree.total(pieces, tree.add_named))
+            _fill(self.buckets, buckets, tree.total(pieces, tree.add_named))
             return
         if self._shared:
             while len(self._pool) < len(pieces):
                 self._pool.append(BucketSet(self.layout, *self._made_for))
-            for scratch, (_, _, gradients) in zip(self._pool, pieces, strict=False):
-                _fill(scratch, buckets, gradients)
+            for bucket_set, (_, _, gradients) in zip(self._pool, pieces, strict=False):
+                _fill(bucket_set, buckets, gradients)
             self._sum_in_shared_memory(spans)
             return
         if group.size == 2 and all(len(own) <= 1 for own in spans):
             # One addition is left, and that has the same result in either order.
-            _fill(self.scratch, buckets, pieces.pop()[2] if pieces else {})
+            _fill(self.buckets, buckets, pieces.pop()[2] if pieces else {})
             group.wait(
-                [group.transport.all_reduce(self.scratch.real(number)) for number in buckets]
+                [group.transport.all_reduce(self.buckets.real(number)) for number in buckets]
             )
             return
         for number in buckets:
             self._reduce_in_slices(number, [value for _, _, value in pieces], spans)
 
     def _reduce_in_slices(self, number: int, own: list[dict[str, Tensor]], spans: Spans) -> None:
-        group, flat = self._group, self.scratch.real(number)
+        group, flat = self._group, self.buckets.real(number)
         width = len(flat) // group.size
         slices: list[tree.Piece[Tensor]] = []
         for turn in range(max(map(len, spans))):
             senders = [rank for rank, theirs in enumerate(spans) if turn < len(theirs)]
             sending = turn < len(own)
             if sending:
-                _fill(self.scratch, range(number, number + 1), own[turn])
+                _fill(self.buckets, range(number, number + 1), own[turn])
             received = flat.new_empty(len(senders), width)
             transfer = group.transport.all_to_all(
                 received.flatten(),
@@ -291,10 +291,10 @@ def _add_to_grad(parameter: Tensor, gradient: Tensor) -> None:
     parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
 
 
-def _fill(scratch: BucketSet, buckets: range, gradients: dict[str, Tensor]) -> None:
+def _fill(bucket_set: BucketSet, buckets: range, gradients: dict[str, Tensor]) -> None:
     for number in buckets:
-        for name in scratch.layout.buckets[number].offsets:
+        for name in bucket_set.layout.buckets[number].offsets:
             if name in gradients:
-                scratch.slot(name).copy_(gradients.pop(name))
+                bucket_set.slot(name).copy_(gradients.pop(name))
             else:
-                scratch.slot(name).zero_().neg_()  # x + -0.0 is x to the bit, even for a zero
+                bucket_set.slot(name).zero_().neg_()  # x + -0.0 is x to the bit, even for a zero

@@ -54,11 +54,11 @@ def _check_weight(weight: float, source: str) -> float:
     return weight
 
 
-def read_rows(outcomes: Collection[MicroBatchResult]) -> list[Row]:
-    numbers = iter(devices.read(x for o in outcomes for x in (o.weight, *o.scalars.values())))
+def read_rows(results: Collection[MicroBatchResult]) -> list[Row]:
+    numbers = iter(devices.read(x for r in results for x in (r.weight, *r.scalars.values())))
     return [
-        (_check_weight(next(numbers), o.source), {name: next(numbers) for name in o.scalars})
-        for o in outcomes
+        (_check_weight(next(numbers), r.source), {name: next(numbers) for name in r.scalars})
+        for r in results
     ]
 
 

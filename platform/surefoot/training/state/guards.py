@@ -1,7 +1,7 @@
 """Checks that turn quiet wrong results into errors."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from surefoot.training import devices
-from surefoot.training.comm.group import RoundMessage
 from surefoot.training.errors import TrainingError
-from surefoot.training.progress import Progress
+from surefoot.training.state.position import Position
 from surefoot.training.state.tracked import Tracked
-from surefoot.training.state.training_state import Position
 
 REPLICA_CHECK_EVERY = 50  # steps
 PATIENCE = 10  # steps in a row whose loss may be NaN or infinite
@@ -36,8 +34,9 @@ def fingerprints(weights: Iterable[tuple[str, Tensor]]) -> list[int]:
     return [int(total) for total in devices.read(sums)]
 
 
-def compare_replicas(names: Iterable[str], notes: list[RoundMessage], step: int) -> None:
-    columns = zip(*(note.facts["replica"] for note in notes), strict=False)
+def compare_replicas(names: Iterable[str], replicas: Iterable[list[int]], step: int) -> None:
+    """`replicas` holds each worker's fingerprints."""
+    columns = zip(*replicas, strict=False)
     for name, column in zip(names, columns, strict=False):
         if len(set(column)) > 1:
             raise TrainingError(
@@ -69,12 +68,12 @@ def diverged(position: Position) -> TrainingError:
 
 
 @contextmanager
-def only_tracked_optimizers(tracked: Tracked, progress: Progress) -> Iterator[None]:
+def only_tracked_optimizers(tracked: Tracked, in_script: Callable[[], bool]) -> Iterator[None]:
     known = set(tracked.optimizers.values())
 
     def check(optimizer: Optimizer, *_: Any) -> None:
         # One inside `loss_fn` lives and dies with its micro-batch.
-        if optimizer not in known and progress.activity == "script":
+        if optimizer not in known and in_script():
             raise TrainingError(
                 f"This {type(optimizer).__name__} optimiser is not tracked, so a worker that joins "
                 "or resumes would lack its state. Call run.track(opt=...) before the loop."

@@ -1,4 +1,4 @@
-"""The recorded results of a script's numbered calls, from which newcomers replay it."""
+"""The recorded result of each loop, and of each evaluation between loops, for a replay."""
 
 from typing import Any
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot.torch_private import BufferSlot, buffer_slots, uncompiled
 from surefoot.training.errors import TrainingError
-from surefoot.training.gradients.buffers import Slot
 from surefoot.training.nested import raw_bytes
 
 
@@ -27,8 +27,12 @@ class Tracked:
                     "and load_state_dict. Keep plain values in run.state."
                 )
         # A compiled module is saved as the plain one, so either can load the other's checkpoint.
-        plain = {name: getattr(thing, "_orig_mod", thing) for name, thing in objects.items()}
+        plain = {name: uncompiled(thing) for name, thing in objects.items()}
         return Tracked(self.objects | plain)
+
+    def refreshed(self) -> "Tracked":
+        """The same objects, looked at again: between loops a script may change what they hold."""
+        return Tracked(self.objects)
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:
@@ -100,19 +104,18 @@ class Tracked:
         return {name for name, parameter in self.parameters.items() if parameter in tables}
 
     @cached_property
-    def buffers(self) -> dict[str, Slot]:
+    def buffers(self) -> dict[str, BufferSlot]:
         return {
-            f"{prefix}.{key}": (module, key)
+            f"{prefix}.{slot.key}": slot
             for prefix, module in self.modules.items()
-            for key in module._buffers
+            for slot in buffer_slots(module)
         }
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The parameters, then the buffers that a `state_dict` holds."""
         yield from self.parameters.items()
-        for name, (module, key) in self.buffers.items():
-            tensor = module._buffers[key]
-            if tensor is not None and key not in module._non_persistent_buffers_set:
+        for name, slot in self.buffers.items():
+            if slot.persistent and (tensor := slot.get()) is not None:
                 yield name, tensor
 
     def digest(self) -> str:

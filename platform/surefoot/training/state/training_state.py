@@ -9,46 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot import torch_private
 from surefoot.checkpoints.codec import Encoder, Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
-from surefoot.training.gradients.noise import Noise
+from surefoot.training.state.noise_scale import NoiseScale
+from surefoot.training.state.position import Position
 from surefoot.training.state.tracked import Tracked
 
 _OBJECT = "object/"
-
-
-@dataclass
-class Position:
-    """Where the script is. Its fields are part of the checkpoint format."""
-
-    call: int = -1  # the numbered call in progress
-    step: int = 0  # steps finished, in all loops
-    epoch: int = 0
-    offset: int = 0  # the script's batches read in this epoch
-    loop_steps: int = 0
-    loop_epochs: int = 0
-    progress: float = 0  # unscaled steps done in this loop
-    data: str | None = None  # how the open loop cuts its dataset; None between loops
-    carry: dict[tuple[int, int, int], Any] = field(default_factory=dict)  # by call, number, rows
-    weight_scales: dict[int, float] = field(default_factory=dict)  # by `backward` call
-    bad_steps: int = 0  # in a row, with a loss that is not finite
-    noise: Noise = field(default_factory=Noise)
-    factor: int = 1  # what `factor: auto` has chosen
-    unpaced: list[str] = field(default_factory=list)  # schedulers that have sat out a step
-    momenta: dict[str, Tensor] = field(default_factory=dict)  # of DiLoCo's outer optimiser
-
-    def finish_step(self, batches: int, ends_epoch: bool) -> None:
-        self.step += 1
-        self.loop_steps += 1
-        self.offset += batches
-        if ends_epoch:
-            self.epoch, self.loop_epochs = self.epoch + 1, self.loop_epochs + 1
-            self.offset, self.carry = 0, {}
-
-    def leave_loop(self) -> None:
-        self.offset = self.loop_steps = self.loop_epochs = self.progress = 0
-        self.data, self.carry, self.unpaced = None, {}, []
 
 
 @dataclass
@@ -72,7 +41,7 @@ class TrainingState:
             "position": vars(self.position) | {"noise": asdict(self.position.noise)},
             "journal": self.journal,
             "versions": {
-                name: dict(getattr(thing.state_dict(), "_metadata", {}))
+                name: torch_private.module_versions(thing)
                 for name, thing in tracked.objects.items()
                 if isinstance(thing, nn.Module)
             },
@@ -90,9 +59,7 @@ class TrainingState:
             "gradients": {name: p.grad for name, p in tracked.parameters.items()},
             "loose": tracked.loose,
             "unsaved_buffers": {
-                name: module._buffers[key]
-                for name, (module, key) in tracked.buffers.items()
-                if key in module._non_persistent_buffers_set
+                name: slot.get() for name, slot in tracked.buffers.items() if not slot.persistent
             },
         }
         parts |= {name: encoder.encode(value, name) for name, value in rest.items()}
@@ -107,8 +74,7 @@ class TrainingState:
                 _require_shape(name, value, tracked.loose[name])
                 tracked.loose[name].copy_(value)
             for name, value in snapshot.part("unsaved_buffers").items():
-                module, key = tracked.buffers.get(name, (None, ""))
-                held = None if module is None else module._buffers[key]
+                held = tracked.buffers[name].get() if name in tracked.buffers else None
                 if held is not None and value is not None and held.shape == value.shape:
                     held.copy_(value)
         modes, trainable = snapshot.part("training"), snapshot.part("trainable")
@@ -120,7 +86,7 @@ class TrainingState:
             _restore_gradient(parameter, gradients.get(name))
         self.set_values(snapshot.part("values", self.device))
         position = snapshot.part("position", self.device)
-        self.position = Position(**position | {"noise": Noise(**position["noise"])})
+        self.position = Position(**position | {"noise": NoiseScale(**position["noise"])})
         self.journal = snapshot.part("journal")
 
     def restore_only(self, snapshot: Snapshot, names: Collection[str]) -> None:
@@ -143,7 +109,7 @@ class TrainingState:
         saved = OrderedDict(snapshot.part(_OBJECT + name))
         if extra := {key for key in saved if key.endswith("_extra_state")}:
             saved |= snapshot.entries(_OBJECT + name, extra, self.device)
-        vars(saved)["_metadata"] = snapshot.part("versions").get(name)
+        torch_private.set_module_versions(saved, snapshot.part("versions").get(name))
         try:
             module.load_state_dict(saved)
         except RuntimeError as error:

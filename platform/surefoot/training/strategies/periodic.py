@@ -1,77 +1,118 @@
-"""How the workers' copies of the model are kept together: the seam for `sync`."""
+"""Local SGD, DiLoCo and EASGD: each replica steps on its own data, and all synchronise at times.
 
+The job's model is the *centre*, of which every worker keeps a copy. Workers sum their differences
+from it, not their weights: those are small enough to survive bfloat16, and exactly zero where
+nothing has moved.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from surefoot.jobs.methods import Sync
 from surefoot.training import devices
-from surefoot.training.comm.group import AllReduces, Call, RoundMessage, Withdrawn, WorkerGroup
-from surefoot.training.gradients.backward import Backward, LocalBackward
+from surefoot.training.comm.group import AllReduces, WorkerGroup
+from surefoot.training.comm.rounds import Call, RoundMessage, Withdrawn
+from surefoot.training.gradients.assumptions import Assumptions
+from surefoot.training.gradients.backward import (
+    Backward,
+    BackwardRequest,
+    BackwardResult,
+    BackwardSummary,
+)
 from surefoot.training.gradients.buckets import BucketSet, Layout
+from surefoot.training.gradients.reducer_cache import ReducerCache
+from surefoot.training.gradients.results import means
 from surefoot.training.state.guards import fingerprints
-from surefoot.training.state.training_state import TrainingState
-from surefoot.training.strategies.averaging import METHODS, SyncPoint, local_sgd
-
-Agree = Callable[[Call, Callable[[], RoundMessage]], list[RoundMessage]]
+from surefoot.training.strategies.base import Strategy
 
 
-class Replicas:
-    """All-reduce: every gradient is shared, so every replica is the centre at all times."""
+@dataclass(frozen=True)
+class SyncPoint:
+    """One tensor at a synchronisation. A method changes `replica` and `centre` in place."""
 
-    backward = Backward
-
-    def __init__(self, state: TrainingState, group: WorkerGroup) -> None:
-        self.gradient_group = group  # those whose gradients are summed
-        self._state = state
-
-    def open(self) -> None:
-        """A loop begins, or this worker joins one."""
-
-    def before_step(self) -> None: ...
-
-    @contextmanager
-    def at_centre(self) -> Iterator[None]:
-        """Within this, the tracked objects hold the job's model. Every worker must enter it."""
-        yield
-
-    def centre(self) -> Iterable[tuple[str, Tensor]]:
-        return self._state.tracked.weights()
-
-    def close(self) -> None:
-        """The loop has ended, or an exception is leaving it."""
+    name: str
+    replica: Tensor
+    centre: Tensor
+    drift: Tensor  # the mean of replica minus centre, over all workers; a method may overwrite it
+    workers: int
+    momenta: dict[str, Tensor]  # by name; saved with the job's state
 
 
-class PeriodicReplicas(Replicas):
-    """Each replica steps on its own share of the data, and they meet every few steps."""
+def local_sgd(sync: Sync, at: SyncPoint) -> None:
+    at.replica.copy_(at.centre.add_(at.drift))
 
-    backward = LocalBackward
 
-    def __init__(self, state: TrainingState, group: WorkerGroup, sync: Sync, agree: Agree) -> None:
-        super().__init__(state, WorkerGroup(group.progress))
-        self._group = group
-        self._sync = sync
-        self._agree = agree
+def diloco(sync: Sync, at: SyncPoint) -> None:
+    """Outer SGD with Nesterov momentum, whose gradient is minus the drift."""
+    momentum = at.momenta.setdefault(at.name, torch.zeros_like(at.drift))
+    momentum.mul_(sync.outer_momentum).add_(at.drift)
+    step = at.drift.add_(momentum, alpha=sync.outer_momentum)
+    at.replica.copy_(at.centre.add_(step, alpha=sync.outer_lr))
+
+
+def easgd(sync: Sync, at: SyncPoint) -> None:
+    """A replica moves by beta / workers, since a fixed rate would diverge as the pool grows."""
+    at.replica.sub_(at.replica - at.centre, alpha=sync.beta / at.workers)
+    at.centre.add_(at.drift, alpha=sync.beta)
+
+
+METHODS: dict[str, Callable[[Sync, SyncPoint], None]] = {
+    "local_sgd": local_sgd,
+    "diloco": diloco,
+    "easgd": easgd,
+}
+
+
+@dataclass
+class _Changes:
+    any_since_sync: bool
+    trained: list[int]  # the weights, by number, that have changed at any time in this loop
+
+
+@dataclass(eq=False)
+class Periodic(Strategy):
+    def __post_init__(self) -> None:
+        self._reducers = ReducerCache(self.group.alone(), self.config.exact)
+        self._assumptions = Assumptions()
         self._centre: dict[str, Tensor] = {}  # empty between loops
-        self._met_as: dict[str, int] = {}  # this replica's fingerprints after the last meeting
-        self._moving: set[str] = set()  # all others, such as a frozen backbone, are not sent
+        self._synced: dict[str, int] = {}  # this replica's fingerprints after the last sync
+        self._trained: set[str] = set()  # all others, such as a frozen backbone, are not sent
 
-    def open(self) -> None:
-        self._centre = {name: tensor.detach().clone() for name, tensor in self._own().items()}
-        self._met_as = self._fingerprints()
-        self._moving = self._state.position.momenta.keys() & self._centre.keys()
+    def backward(self, request: BackwardRequest) -> BackwardResult:
+        """Gradients and buffers stay on their worker. Only losses and carried state are sent."""
+        request = replace(request, noise_steps=0)
+        reducer = self._reducers.get(self.state.tracked)
+        backward = Backward(request, self.state, self.group, reducer, self._assumptions)
+        own: RoundMessage[BackwardSummary]
 
-    def before_step(self) -> None:
-        if self._state.position.loop_steps and self._state.position.step % self._sync.every == 0:
-            self._meet(Call("a synchronisation"))
+        def work() -> RoundMessage[BackwardSummary]:
+            nonlocal own
+            own = backward.compute()
+            return RoundMessage(own.body, backward.carries or None)
+
+        messages = self.run_round(backward.call, work)
+        for message in messages:
+            self.state.position.carry.update(message.tensors or {})
+        result = backward.commit([own])
+        if result.weight:
+            return result
+        # A short batch had nothing for this replica, so it reports the others' loss.
+        scalars = means(row for message in messages for row in message.body.rows)
+        return BackwardResult(result.loss.fill_(scalars.pop("loss", math.nan)), scalars, 0)
+
+    def replicated_weights(self) -> Iterable[tuple[str, Tensor]]:
+        return self._centre.items() or self.state.tracked.weights()
 
     @contextmanager
-    def at_centre(self) -> Iterator[None]:
+    def global_model(self) -> Iterator[None]:
         if self._centre:
-            self._meet(Call("a synchronisation"))
-        own = {name: tensor for name, tensor in self._own().items() if name in self._moving}
+            self._synchronise(Call("a synchronisation"))
+        own = {name: tensor for name, tensor in self._replica().items() if name in self._trained}
         differs = devices.read((tensor != self._centre[name]).any() for name, tensor in own.items())
         apart = {name: own[name].clone() for name, does in zip(own, differs, strict=True) if does}
         self._load({name: self._centre[name] for name in apart})
@@ -80,67 +121,77 @@ class PeriodicReplicas(Replicas):
         finally:
             self._load(apart)
 
-    def centre(self) -> Iterable[tuple[str, Tensor]]:
-        return self._centre.items() or super().centre()
+    def begin_loop(self) -> None:
+        self._reducers.clear()
+        self._centre = {name: tensor.clone() for name, tensor in self._replica().items()}
+        self._synced = self._fingerprints()
+        self._trained = self.state.position.momenta.keys() & self._centre.keys()
 
-    def close(self) -> None:
+    def before_step(self) -> None:
+        position = self.state.position
+        if position.loop_steps and position.step % self.config.sync.every == 0:
+            self._synchronise(Call("a synchronisation"))
+
+    def end_loop(self) -> None:
+        self._reducers.clear()
         with suppress(Withdrawn):
-            self._meet(Call("the loop's last synchronisation", tentative=True))
-            self._load({name: self._centre[name] for name in self._moving})
-        self._centre, self._moving = {}, set()
+            self._synchronise(Call("the loop's last synchronisation", tentative=1))
+            self._load({name: self._centre[name] for name in self._trained})
+        self._centre, self._trained = {}, set()
 
-    def _own(self) -> dict[str, Tensor]:
-        weights = self._state.tracked.weights()
+    def _replica(self) -> dict[str, Tensor]:
+        weights = self.state.tracked.weights()
         return {name: t.detach() for name, t in weights if t.layout == torch.strided}
 
     def _fingerprints(self) -> dict[str, int]:
-        own = self._own()
-        return dict(zip(own, fingerprints(own.items()), strict=True))
+        replica = self._replica()
+        return dict(zip(replica, fingerprints(replica.items()), strict=True))
 
     def _load(self, values: dict[str, Tensor]) -> None:
-        own = self._own()
+        replica = self._replica()
         for name, value in values.items():
-            own[name].copy_(value)
+            replica[name].copy_(value)
 
-    def _meet(self, call: Call) -> None:
+    def _synchronise(self, call: Call) -> None:
         """Does nothing if no replica has changed, or DiLoCo would take a step on momentum alone."""
         now, names = self._fingerprints(), list(self._centre)
-        moved = {name for name in names if now[name] != self._met_as[name]}
-        moving = [i for i, name in enumerate(names) if name in moved or name in self._moving]
-        notes = self._agree(call, lambda: RoundMessage({"moved": bool(moved), "moving": moving}))
-        if any(note.facts["moved"] for note in notes):
-            self._moving = {names[i] for note in notes for i in note.facts["moving"]}
-            self._average({n: t for n, t in self._own().items() if n in self._moving})
-            self._met_as = self._fingerprints()
+        changed = {name for name in names if now[name] != self._synced[name]}
+        trained = [i for i, name in enumerate(names) if name in changed or name in self._trained]
+        messages = self.run_round(call, lambda: RoundMessage(_Changes(bool(changed), trained)))
+        if any(message.body.any_since_sync for message in messages):
+            self._trained = {names[i] for message in messages for i in message.body.trained}
+            self._average({n: t for n, t in self._replica().items() if n in self._trained})
+            self._synced = self._fingerprints()
 
     def _average(self, replica: dict[str, Tensor]) -> None:
-        real = {n: t for n, t in replica.items() if t.is_floating_point() or t.is_complex()}
-        counters = {name: tensor for name, tensor in replica.items() if name not in real}
-        layout = Layout(real)
+        floats = {n: t for n, t in replica.items() if t.is_floating_point() or t.is_complex()}
+        counters = {name: tensor for name, tensor in replica.items() if name not in floats}
+        layout, group, sync = Layout(floats), self.group, self.config.sync
         drifts: BucketSet
 
-        def work() -> RoundMessage:
+        def work() -> RoundMessage[None]:
             nonlocal drifts
             drifts = BucketSet(layout)  # new for each try, as an abandoned sum may still write
-            for name, tensor in real.items():
+            for name, tensor in floats.items():
                 drifts.slot(name).copy_(tensor).sub_(self._centre[name])
-            if self._group.size > 1:
-                self._group.confirm()
-                sums = AllReduces(self._group)
-                for number in range(len(layout.buckets)):
-                    sums.start(drifts.real(number))
-                sums.finish()
-            return RoundMessage(payload=counters if counters and not self._group.rank else None)
+            _all_reduce(group, drifts)
+            return RoundMessage(None, counters if counters and not group.rank else None)
 
-        notes = self._agree(Call(f"the averaging of {layout.description}"), work)
-        optimized, momenta = self._state.tracked.optimized, self._state.position.momenta
-        for name in real:
+        messages = self.run_round(Call(f"the averaging of {layout.description}"), work)
+        optimized, momenta = self.state.tracked.optimized, self.state.position.momenta
+        for name, tensor in floats.items():
             # Running statistics, and averages of the weights, take no outer step.
-            method = METHODS[self._sync.method] if name in optimized else local_sgd
-            drift = drifts.slot(name).div_(len(notes))
-            method(
-                self._sync,
-                SyncPoint(name, real[name], self._centre[name], drift, len(notes), momenta),
-            )
-        for name, value in (notes[0].payload or {}).items():
+            method = METHODS[sync.method] if name in optimized else local_sgd
+            drift = drifts.slot(name).div_(len(messages))
+            method(sync, SyncPoint(name, tensor, self._centre[name], drift, len(messages), momenta))
+        for name, value in (messages[0].tensors or {}).items():
             counters[name].copy_(self._centre[name].copy_(value))
+
+
+def _all_reduce(group: WorkerGroup, buckets: BucketSet) -> None:
+    if group.size > 1:
+        group.confirm_call()
+        transfers = AllReduces(group)
+        for number in range(len(buckets.layout.buckets)):
+            transfers.start(buckets.real(number))
+        transfers.finish()

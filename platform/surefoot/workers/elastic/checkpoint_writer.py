@@ -10,8 +10,10 @@ from surefoot.checkpoints import catalog
 from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
-from surefoot.storage import STORAGE_SILENCE, Storage
+from surefoot.storage import Storage
 from surefoot.training.state.training_state import objects_in
+from surefoot.workers.elastic.blobs import Listing
+from surefoot.workers.elastic.publisher import Publisher, warning_if_silent
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
 # Training never waits for storage. Past this much backlog, older snapshots give way to the newest.
@@ -25,19 +27,22 @@ class Draft:
     step: int
     reason: str
     snapshot: Snapshot
-    artifacts: catalog.Artifacts
+    files: Listing
     asked: int | None = None
 
 
 class CheckpointWriter:
-    def __init__(self, job: Storage, channel: SupervisorChannel) -> None:
+    def __init__(self, job: Storage, channel: SupervisorChannel, publisher: Publisher) -> None:
+        self._publisher = publisher
         self._job = job
         self._channel = channel
         self._waiting: deque[Draft] = deque()
         self._writing = False
         self._spares = Spares()
         self._changed = threading.Condition()
-        threading.Thread(target=self._keep_writing, name="surefoot-saver", daemon=True).start()
+        threading.Thread(
+            target=self._keep_writing, name="surefoot-checkpoints", daemon=True
+        ).start()
 
     @property
     def busy(self) -> bool:
@@ -77,6 +82,7 @@ class CheckpointWriter:
     def _write(self, draft: Draft) -> m.Message:
         started, folder = time.monotonic(), f"checkpoints/{draft.name}"
         try:
+            self._publisher.store(draft.files, self._warn)
             files = {
                 name: self._write_file(f"{folder}/{name}", data)
                 for name, data in draft.snapshot.files()
@@ -92,17 +98,13 @@ class CheckpointWriter:
             reason=draft.reason,
             objects=objects_in(draft.snapshot),
             files=files,
-            artifacts=draft.artifacts,
+            artifacts=draft.files.artifacts,
         )
         return m.Saved(manifest, time.monotonic() - started, draft.asked)
 
     def _write_file(self, path: str, data: list[memoryview]) -> catalog.StoredFile:
-        """A write to a lost mount may neither end nor fail."""
-        late = m.NotSaved(f"the storage has not answered for {STORAGE_SILENCE} s")
-        alarm = threading.Timer(STORAGE_SILENCE, self._channel.send, [late])
-        alarm.daemon = True
-        alarm.start()
-        try:
+        with warning_if_silent(self._warn):
             return catalog.write_file(self._job, path, data)
-        finally:
-            alarm.cancel()
+
+    def _warn(self, why: str) -> None:
+        self._channel.send(m.NotSaved(why))

@@ -11,7 +11,7 @@ from torch import Tensor
 _ALIGN = 32
 
 
-class Kind(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a receiver must know of a tensor. It passes through JSON as a list."""
 
     dtype: str
@@ -19,7 +19,7 @@ class Kind(NamedTuple):
     on_gpu: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Kind":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(str(tensor.dtype).removeprefix("torch."), tensor.shape, not tensor.is_cpu)
 
     @property
@@ -35,8 +35,8 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def flat_size(kinds: Iterable[Kind]) -> int:
-    return sum(kind.nbytes + -kind.nbytes % _ALIGN for kind in kinds)
+def flat_size(specs: Iterable[TensorSpec]) -> int:
+    return sum(spec.nbytes + -spec.nbytes % _ALIGN for spec in specs)
 
 
 def flatten(tensors: Iterable[Tensor], device: torch.device, length: int = 0) -> Tensor:
@@ -47,11 +47,11 @@ def flatten(tensors: Iterable[Tensor], device: torch.device, length: int = 0) ->
     return torch.cat([*parts, zeros.new_zeros(max(0, length - sum(map(len, parts))))])
 
 
-def unflatten(flat: Tensor, kinds: Iterable[Kind]) -> list[Tensor]:
+def unflatten(flat: Tensor, specs: Iterable[TensorSpec]) -> list[Tensor]:
     """Views of `flat`."""
     tensors, start = [], 0
-    for kind in kinds:
-        part = flat.as_strided([kind.nbytes], [1], flat.storage_offset() + start)
-        tensors.append(part.view(getattr(torch, kind.dtype)).view(tuple(kind.shape)))
-        start += flat_size([kind])
+    for spec in specs:
+        part = flat.as_strided([spec.nbytes], [1], flat.storage_offset() + start)
+        tensors.append(part.view(getattr(torch, spec.dtype)).view(tuple(spec.shape)))
+        start += flat_size([spec])
     return tensors

@@ -1,8 +1,8 @@
-"""A group whose members come and go, and in which each round still happens exactly once.
+"""A worker group whose members come and go, and in which each round still happens exactly once.
 
-A round's large data moves first. Then all workers gather each other's notes, and none returns
+A round's large data moves first. Then all workers gather each other's messages, and none returns
 before that. So if anyone has returned, everyone holds the data, and a worker whose gather failed
-needs only the notes, which it gets on regrouping. If nobody has, all do the round again.
+needs only the messages, which it gets on regrouping. If nobody has, all do the round again.
 """
 
 import json
@@ -13,263 +13,270 @@ from dataclasses import dataclass
 import torch
 
 from surefoot.checkpoints.codec import pack, unpack
-from surefoot.checkpoints.snapshot import Snapshot
-from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
-from surefoot.training.comm.balance import Balance
-from surefoot.training.comm.group import Call, RoundMessage, Withdrawn, WorkerGroup
+from surefoot.protocol.reports import Launch
+from surefoot.training.comm.balance import Balance, Timing
+from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.comm.rounds import Body, Call, RoundMessage, Withdrawn, stream_differs
 from surefoot.training.comm.transport import Pending
 from surefoot.training.data.seeding import derive
 from surefoot.training.devices import CPU
 from surefoot.training.errors import Interrupted, TrainingError
-from surefoot.training.evaluation import stream_differs
 from surefoot.training.progress import Progress
-from surefoot.workers.elastic import round_codec as note_codec
+from surefoot.workers.elastic import round_codec
 from surefoot.workers.elastic.flatten import flatten
 from surefoot.workers.elastic.network import Network, broadcast_bytes, gather_bytes, share_memory
-from surefoot.workers.elastic.state_transfer import StateTransfer
+from surefoot.workers.elastic.round_codec import Envelope, Requests
 
-_STATELESS = -1
+_STATELESS = -1  # in place of a count of rounds
 
 
 @dataclass(frozen=True)
-class _Roll:
-    """How the members of a new generation stand."""
+class _Members:
+    """What the members of a new generation have told each other."""
 
-    rounds: list[int]
+    rounds: list[int]  # that each has committed
     all_parked: bool
-    missed: list[bytes] | None  # the notes of this worker's round, if a peer has finished it
+    missed: list[bytes] | None  # the messages of this worker's round, if a peer has committed it
 
 
 class ElasticGroup(WorkerGroup):
-    def __init__(
-        self,
-        progress: Progress,
-        network: Network,
-        spec: JobSpec,
-        device: torch.device,
-        founder: bool,
-    ) -> None:
+    def __init__(self, progress: Progress, network: Network, launch: Launch, founder: bool) -> None:
         super().__init__(progress)
+        spec = launch.spec
         self.compress = spec.compress is not None
         self.generation = 0
         self.rounds = 0 if founder else _STATELESS
-        self.park_agreed = False
+        self.requests = Requests()  # of all members, since whoever acts on them last reset this
+        self.own_requests: Callable[[], Requests] = Requests
         self._network = network
         self._channel = network.channel
-        self._device = device
+        self._device = network.gpu or CPU
         self._members: tuple[str, ...] = ()
-        self._working = False
-        self._torn = False  # an exception took this worker out of the middle of a round
+        self._connected = False
+        self._left_mid_round = False  # by an exception
         self._balancing = spec.balance and not spec.sync.periodic
         self._script_seconds = 0.0
-        self._last: list[bytes] = []
-        self._gpu_parts: torch.Tensor | None = None  # of the notes in hand, a row for each
-        self._opening: tuple[Call, tuple[torch.Tensor, Pending] | None] | None = None
+        self._last_messages: list[bytes] = []
+        self._gpu_parts: torch.Tensor | None = None  # of this round's messages, a row for each
+        self._unconfirmed: tuple[Call, tuple[torch.Tensor, Pending] | None] | None = None
         self._switching = threading.Lock()
         self._channel.handlers[m.Regroup] = self._abort_if_outdated
+        self._channel.handlers[m.Probe] = self._probe
 
     @property
     def outdated(self) -> bool:
         return self._channel.generation(m.Regroup) > self.generation
 
-    def check(self) -> None:
+    def raise_if_outdated(self) -> None:
         if self.outdated:
             raise Interrupted("a new generation has begun")
 
     def run_round(
-        self, call: Call, work: Callable[[], RoundMessage] = RoundMessage
-    ) -> list[RoundMessage]:
-        notes = self.run_round_unless(lambda: False, call, work)
-        assert notes is not None
-        return notes
+        self, call: Call, work: Callable[[], RoundMessage[Body]]
+    ) -> list[RoundMessage[Body]]:
+        messages = self.run_round_unless(lambda: False, call, work)
+        assert messages is not None
+        return messages
 
     def run_round_unless(
-        self,
-        give_up: Callable[[], bool],
-        call: Call,
-        work: Callable[[], RoundMessage] = RoundMessage,
-    ) -> list[RoundMessage] | None:
-        """`give_up` is asked before each try, when nobody can have finished the round."""
-        if self._torn and call.tentative:
+        self, call_off: Callable[[], bool], call: Call, work: Callable[[], RoundMessage[Body]]
+    ) -> list[RoundMessage[Body]] | None:
+        """`call_off` is asked before each try, when nobody can have committed the round."""
+        if self._left_mid_round and call.tentative:
             raise Withdrawn
-        if self._torn:  # the script has caught it, and goes on
-            self._torn = False
-            self._break(Interrupted("an exception ended a round early"))
+        if self._left_mid_round:  # the script has caught the exception, and goes on
+            self._left_mid_round = False
+            self._disconnect(Interrupted("an exception ended a round early"))
+        own: Envelope[Body] | None = None
         while True:
             try:
-                if self.outdated or not self._working:
+                if self.outdated or not self._connected:
                     missed = self._regroup(parked=False).missed
                     if missed is not None:
-                        return self._finish(missed)
-                if give_up():
+                        assert own is not None
+                        return [it.message for it in self._commit(missed, type(own.message.body))]
+                if call_off():
                     return None
-                self._open(call)
-                note = work()
-                note.facts["park"] = self._channel.generation(m.Park) == self.generation
+                self._begin_round(call)
+                own = self._seal(work())
                 if self.size == 1:
-                    return self._count([note], [])
-                self.confirm()
-                note.facts["before"] = round(
-                    self.progress.spent("script") - self._script_seconds, 6
-                )
-                notes = self._finish(self._exchange(note), note)
-                if "computed" in note.facts:
-                    self.balance.observe([(n.facts["before"], *n.facts["computed"]) for n in notes])
-                return notes
+                    return [it.message for it in self._count([own], [])]
+                self.confirm_call()
+                envelopes = self._commit(self._exchange(own), type(own.message.body), own)
+                if timings := [it.timing for it in envelopes if it.timing]:
+                    self.balance.observe(timings)
+                return [it.message for it in envelopes]
             except Interrupted as cause:
-                self._break(cause)
+                self._disconnect(cause)
             except Exception as error:
-                self._torn = self.size > 1 and not isinstance(error, Withdrawn)
+                self._left_mid_round = self.size > 1 and not isinstance(error, Withdrawn)
                 raise
 
-    def admit(
-        self, step: int, capture: Callable[[], Snapshot], save: Callable[[m.Save], None]
-    ) -> Snapshot | None:
-        """The round at a step boundary in which members change. Returns a newcomer's state."""
-        received = None
+    def change_members(
+        self, park: Callable[[], None], hand_over: Callable[[int, list[int]], None]
+    ) -> None:
+        """The round at a step boundary in which workers join and leave.
+
+        `park` returns once the group is outdated. `hand_over` is given the rank of a member that
+        holds the state and the ranks of those that lack it, who hold it once that has returned.
+        """
         while True:
             try:
-                if self._working and not self.outdated:
-                    self._park(step, save)
-                roll = self._regroup(parked=True)
-                if roll.missed is None and not roll.all_parked:
+                if self._connected and not self.outdated:
+                    park()
+                members = self._regroup(parked=True)
+                if members.missed is None and not members.all_parked:
                     continue  # a peer had a round to catch up on, and is on its way here
-                if roll.missed is None and self.size > 1:
-                    if _STATELESS in roll.rounds:
-                        received = self._transfer(roll.rounds, capture, received)
+                if members.missed is None and self.size > 1:
+                    rounds = members.rounds
+                    if joiners := [rank for rank, n in enumerate(rounds) if n == _STATELESS]:
+                        hand_over(rounds.index(max(rounds)), joiners)
+                        self.rounds = max(rounds)
                     self._gather(b"")
                 self._count([], [])
-                self.park_agreed = False
-                return received
+                self.requests = Requests()
+                return
             except Interrupted as cause:
-                self._break(cause)
+                self._disconnect(cause)
 
-    def _park(self, step: int, save: Callable[[m.Save], None]) -> None:
-        channel = self._channel
-        with self.progress.doing("parked"):
-            channel.send(m.Parked(self.generation, step))
-            channel.wait(lambda: self.outdated or channel.generation(m.Save) == self.generation)
-            if not self.outdated:
-                save(channel.latest(m.Save))
-                channel.wait(lambda: self.outdated)
-
-    def _open(self, call: Call) -> None:
+    def _begin_round(self, call: Call) -> None:
         """Start to compare calls, while the work goes on: unlike transfers must never meet.
 
         CPU workers on one node have no delay to hide, and compare when their work is done. One that
         loses a neighbour then learns so before anybody has touched its sum, and can keep that.
         """
+        self._computed = None
         if self.size > 1:
             later = self.shares_memory and self._device == CPU
-            self._opening = call, None if later else self._announce(call)
+            self._unconfirmed = call, None if later else self._gather_hashes(call)
 
-    def _announce(self, call: Call) -> tuple[torch.Tensor, Pending]:
+    def _gather_hashes(self, call: Call) -> tuple[torch.Tensor, Pending]:
         mine = torch.tensor([derive(self.rounds, call.what, call.stream) >> 1], device=CPU)
         everyone = mine.new_empty(self.size)
         return everyone, self.transport.all_gather(everyone, mine)
 
-    def confirm(self) -> None:
-        while self._opening is not None:
-            (call, announced), self._opening = self._opening, None
-            everyone, pending = announced or self._announce(call)
-            with self.progress.doing("waiting"):
+    def confirm_call(self) -> None:
+        if self._unconfirmed is None:
+            return
+        (call, started), self._unconfirmed = self._unconfirmed, None
+        while True:
+            hashes, pending = started or self._gather_hashes(call)
+            with self.doing("waiting"):
                 self.transport.wait(pending)
-            if len(set(everyone.tolist())) == 1:
+            if len(set(hashes.tolist())) == 1:
                 return
-            said = self._gather(json.dumps(vars(call)).encode())
-            calls = [Call(**json.loads(text)) for text in said]
-            if call.tentative:
-                raise Withdrawn
-            if not any(theirs.tentative for theirs in calls):
+            calls = [Call(**json.loads(it)) for it in self._gather(json.dumps(vars(call)).encode())]
+            if not (most := max(theirs.tentative for theirs in calls)):
                 raise TrainingError(_disagreement(self._members, calls))
-            self._open(call)
+            if call.tentative == most:
+                raise Withdrawn
+            started = None
 
     def _gather(self, data: bytes) -> list[bytes]:
-        with self.progress.doing("waiting"):
+        with self.doing("waiting"):
             return gather_bytes(self.transport, self.size, data)
 
-    def _exchange(self, note: RoundMessage) -> list[bytes]:
-        """Everyone's note. Whoever returns knows that all hold the notes' tensors on the GPU."""
-        data, on_gpu = note_codec.encode(note)
+    def _seal(self, message: RoundMessage[Body]) -> Envelope[Body]:
+        park = self._channel.generation(m.Park) == self.generation
+        in_script = round(self._progress.spent("script") - self._script_seconds, 6)
+        timing = self._computed and Timing(in_script, *self._computed)
+        return Envelope(message, self.own_requests()._replace(park=park), timing)
+
+    def _exchange(self, own: Envelope[Body]) -> list[bytes]:
+        """Everyone's message. Whoever returns knows that all hold their tensors on the GPU too."""
+        data, on_gpu = round_codec.encode(own)
         encoded, self._gpu_parts = self._gather(data), None
-        if width := max(map(note_codec.bytes_on_gpu, encoded)):
+        if width := max(map(round_codec.bytes_on_gpu, encoded)):
             mine = flatten(on_gpu, self._device, width)
             self._gpu_parts = mine.new_empty(self.size, width)
             self.wait([self.transport.all_gather(self._gpu_parts.flatten(), mine)])
             self._gather(b"")
         return encoded
 
-    def _finish(self, encoded: list[bytes], own: RoundMessage | None = None) -> list[RoundMessage]:
+    def _commit(
+        self, encoded: list[bytes], body_type: type[Body], own: Envelope[Body] | None = None
+    ) -> list[Envelope[Body]]:
         parts, self._gpu_parts = self._gpu_parts, None
-        notes = [
-            note_codec.decode(
-                data,
-                parts[rank] if parts is not None and note_codec.bytes_on_gpu(data) else None,
-                self._device,
-                own if rank == self.rank else None,
-            )
-            for rank, data in enumerate(encoded)
-        ]
-        return self._count(notes, encoded)
 
-    def _count(self, notes: list[RoundMessage], encoded: list[bytes]) -> list[RoundMessage]:
-        self.rounds += 1
-        self.progress.rounds = self.rounds
-        self._last, self._script_seconds = encoded, self.progress.spent("script")
-        self.park_agreed |= any(note.facts["park"] for note in notes)
-        return notes
+        def decode(rank: int, data: bytes) -> Envelope[Body]:
+            part = parts[rank] if parts is not None and round_codec.bytes_on_gpu(data) else None
+            own_tensors = own.message.tensors if own and rank == self.rank else None
+            return round_codec.decode(data, part, self._device, body_type, own_tensors)
 
-    def _break(self, cause: Interrupted) -> None:
-        self._working, self._opening = False, None
+        return self._count([decode(*it) for it in enumerate(encoded)], encoded)
+
+    def _count(self, envelopes: list[Envelope[Body]], encoded: list[bytes]) -> list[Envelope[Body]]:
+        self._progress.rounds = self.rounds = self.rounds + 1
+        self._last_messages, self._script_seconds = encoded, self._progress.spent("script")
+        for envelope in envelopes:
+            self.requests = self.requests.merged(envelope.requests)
+        return envelopes
+
+    def _disconnect(self, cause: Interrupted) -> None:
+        self._connected, self._unconfirmed = False, None
         if not self.outdated:
             self._channel.send(m.Broken(self.generation, str(cause)))
         if len(self._members) > 1:
-            with self.progress.doing("communication"):
+            with self.doing("communication"):
                 self.transport.abort()
 
     def _abort_if_outdated(self, _: m.Regroup) -> None:
         with self._switching:
             if self.outdated and len(self._members) > 1:
-                # On a thread, so that the link stays alive even if this blocks.
+                # On a thread, so that the channel stays alive even if this blocks.
                 threading.Thread(target=self.transport.abort, daemon=True).start()
 
-    def _regroup(self, parked: bool) -> _Roll:
+    def _probe(self, order: m.Probe) -> None:
+        """A member whose transfer does not end with its abort is the worst one to keep."""
+
+        def blocked() -> bool:
+            return self._connected and self._progress.activity in ("waiting", "communication")
+
+        if len(self._members) > 1:
+            threading.Thread(target=self.transport.abort, daemon=True).start()
+        threading.Thread(target=self._network.probe, args=[order, blocked], daemon=True).start()
+
+    def _regroup(self, parked: bool) -> _Members:
         """For a start, a resize and a failure alike: connect, see who is ahead, catch up."""
-        channel, network = self._channel, self._network
-        with self.progress.doing("waiting"):
+        channel = self._channel
+        with self.doing("waiting"):
             channel.wait(lambda: self.outdated)
-            old = self.transport if len(self._members) > 1 else None
-            self._abort_if_outdated(
-                channel.latest(m.Regroup)
-            )  # the link's own call may come too late
-            with self._switching:
-                plan: m.Regroup = channel.latest(m.Regroup)
-                name = f"generation{plan.generation}"
-                self.generation = self.progress.generation = plan.generation
-                self.rank, self.size = plan.members.index(channel.worker), len(plan.members)
-                if self.size > 1:
-                    self.transport = network.new_transport(name, self.rank, self.size)
-                self._members, self._working, self._opening = plan.members, True, None
-                self.balance, self.shares_memory = Balance(self.size, self._balancing), False
-            if old is not None:  # the GPU may have no room for two sets of buckets
-                old.wait_for_gpu_memory(network.timeout / 2)
+            name = self._enter_generation()
             channel.send(m.Arrived(self.generation))
             rows = [(self.rounds, parked)]
             if self.size > 1:
                 channel.wait(
                     lambda: self.outdated or channel.generation(m.Connect) == self.generation
                 )
-                self.check()
-                network.connect(self.transport, name, plan.members, nccl=True)
+                self.raise_if_outdated()
+                self._network.connect(self.transport, name, self._members, nccl=True)
                 self.shares_memory = share_memory(self.transport, self.rank, self.size)
                 rows = [json.loads(row) for row in self._gather(json.dumps(rows[0]).encode())]
             rounds = [count for count, _ in rows]
             if max(rounds) == _STATELESS:
                 channel.send(m.Stateless(self.generation))
                 channel.wait(lambda: self.outdated)
-                self.check()
-            return _Roll(rounds, all(there for _, there in rows), self._catch_up(rounds))
+                self.raise_if_outdated()
+            return _Members(rounds, all(there for _, there in rows), self._catch_up(rounds))
+
+    def _enter_generation(self) -> str:
+        """Leave the old transport for a new one that is not yet connected, and return its name."""
+        channel, network = self._channel, self._network
+        old = self.transport if len(self._members) > 1 else None
+        self._abort_if_outdated(channel.latest(m.Regroup))  # the channel's call may come too late
+        with self._switching:
+            order: m.Regroup = channel.latest(m.Regroup)
+            name = f"generation{order.generation}"
+            self.generation = self._progress.generation = order.generation
+            self.rank, self.size = order.members.index(channel.worker), len(order.members)
+            if self.size > 1:
+                self.transport = network.new_transport(name, self.rank, self.size)
+            self._members, self._connected, self._unconfirmed = order.members, True, None
+            self.balance, self.shares_memory = Balance(self.size, self._balancing), False
+        if old is not None:  # the GPU may have no room for two sets of buckets
+            old.wait_for_gpu_memory(network.timeout / 2)
+        return name
 
     def _catch_up(self, rounds: list[int]) -> list[bytes] | None:
         ahead = max(rounds)
@@ -277,28 +284,9 @@ class ElasticGroup(WorkerGroup):
             return None
         assert all(count >= ahead - 1 for count in rounds), rounds
         source = rounds.index(ahead)
-        mine = pack(self._last, "notes") if self.rank == source else None
-        notes = broadcast_bytes(self.transport, source, mine)
-        return unpack(notes) if self.rounds < ahead else None
-
-    def _transfer(
-        self, rounds: list[int], capture: Callable[[], Snapshot], received: Snapshot | None
-    ) -> Snapshot | None:
-        """A newcomer that has `received` the state in an earlier try may now be its source."""
-        chain = [rounds.index(max(rounds)), *(r for r, n in enumerate(rounds) if n == _STATELESS)]
-        if self.rank not in chain:
-            return received
-        place = chain.index(self.rank)
-        source, _, target = [None, *chain, None][place : place + 3]
-        transfer = StateTransfer(self.transport, source, target, self._device, self.progress.tick)
-        own = None if source is not None else received or capture()
-        with self.progress.doing("communication"):
-            if own is None:
-                received = transfer.receive()
-            else:
-                transfer.send(own)
-        self.rounds = max(rounds)
-        return received
+        mine = pack(self._last_messages, "the messages") if self.rank == source else None
+        messages = broadcast_bytes(self.transport, source, mine)
+        return unpack(messages) if self.rounds < ahead else None
 
 
 def _disagreement(members: tuple[str, ...], calls: list[Call]) -> str:

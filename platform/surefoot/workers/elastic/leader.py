@@ -1,59 +1,43 @@
-"""The leader's leader: metrics, output files and checkpoints. Any member can take them over."""
+"""Leading: the first member sends the metrics, owns the output files and takes the checkpoints.
+
+Any member can take that over. Even the script's own `if run.is_leader:` block survives its leader:
+the others wait at that line until the leader's next round, and if it dies one of them runs it.
+"""
 
 import time
 from collections import deque
-from itertools import count
+from contextlib import suppress
 
-from surefoot.checkpoints.catalog import ARTIFACTS
-from surefoot.checkpoints.snapshot import Snapshot
-from surefoot.protocol import messages as m
-from surefoot.protocol.reports import Launch, MetricPoint
-from surefoot.storage import Storage
-from surefoot.training.comm.group import RoundMessage
-from surefoot.training.session import Setup
-from surefoot.training.state import guards
-from surefoot.training.state.training_state import TrainingState
-from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter, Draft
-from surefoot.workers.elastic.output_files import Outputs
+from surefoot.protocol.reports import MetricPoint
+from surefoot.training.comm.rounds import Call, Withdrawn
+from surefoot.workers.elastic.group import ElasticGroup
+from surefoot.workers.elastic.output_files import OutputFiles
 from surefoot.workers.supervisor_channel import SupervisorChannel
-
-# Between checkpoints, publishing files may take this part of the time, after a first allowance.
-_PUBLISH_SHARE, _PUBLISH_BURST = 0.05, 2.0
-_RETRY_EVERY = 2.0
 
 
 class Leader:
-    def __init__(
-        self, launch: Launch, setup: Setup, channel: SupervisorChannel, state: TrainingState
-    ) -> None:
-        job = Storage(launch.storage_url).job(launch.job_id)
-        self.leading = False
-        self.outputs = Outputs(setup.output_dir, job, self.stamp)
-        self.saver = CheckpointWriter(job, channel)
-        self._launch = launch
-        self._channel = channel
-        self._state = state
-        self._serial = count()
-        # Kept until the leader has delivered its own, as it may die first.
-        self._recent: deque[MetricPoint] = deque(maxlen=100_000)
-        self._announced = ""
-        self._publish_after = 0.0
-        self._storage_failing = False
-        self._saved_at = time.monotonic()
-        self.time_to_save = False  # as all members have heard since the last step boundary
-        self.infinite_by_design: set[str] = set()
+    """Every worker has one. `leading` says whether it is this worker's turn."""
 
-    def stamp(self) -> str:
-        """A name that sorts after all earlier ones of this job, whichever worker made them."""
-        generation = max(self._channel.generation(m.Regroup), self._channel.generation(m.Begin))
-        return f"{self._launch.attempt:05}-{generation:07}-{next(self._serial):09}"
+    def __init__(self, group: ElasticGroup, channel: SupervisorChannel, files: OutputFiles) -> None:
+        self.leading = False
+        self._group = group
+        self._channel = channel
+        self._files = files
+        # Kept until the leader has delivered its own, as it may die first.
+        self._unsent: deque[MetricPoint] = deque(maxlen=100_000)
+        self._answer: bool | None = None  # to `run.is_leader`, until the next round
+        self._awaited_at: Call | None = None  # where the others wait for this worker
 
     def take_over(self) -> None:
         if not self.leading:
             self.leading = True
-            self._channel.record(*self._recent)
-            self._recent.clear()
-            self.fetch()
+            self._channel.record(*self._unsent)
+            self._unsent.clear()
+            self._files.take_over()
+
+    def take_over_if_first(self) -> None:
+        if self._group.rank == 0:
+            self.take_over()
 
     def log(self, values: dict[str, float], step: int) -> None:
         now = time.time()
@@ -61,80 +45,33 @@ class Leader:
         if self.leading:
             self._channel.record(*points)
         else:
-            self._recent.extend(points)
+            self._unsent.extend(points)
 
-    def tell(self, note: RoundMessage) -> RoundMessage:
-        """Add to a round's note what the other members must know to stand in for the leader."""
-        published, every = self.outputs.published, self._launch.spec.checkpoint.every
-        if self.leading:
-            note.facts["delivered"] = self._channel.delivered_step
-        if self.leading and every and time.monotonic() - self._saved_at >= every:
-            note.facts["save"] = not self.saver.busy
-        if self.leading and published.stamp > self._announced:
-            note.facts["outputs"] = published.stamp, ARTIFACTS.dump_python(published.artifacts)
-        return note
+    def forget_metrics(self, before_step: int) -> None:
+        while self._unsent and self._unsent[0].step < before_step:
+            self._unsent.popleft()
 
-    def hear(self, notes: list[RoundMessage]) -> None:
-        for note in notes:
-            self.time_to_save |= note.facts.get("save", False)
-            while self._recent and self._recent[0].step < note.facts.get("delivered", -1):
-                self._recent.popleft()
-            if "outputs" in note.facts:
-                self._announced, listing = note.facts["outputs"]
-                self.outputs.learn(m.Published(self._announced, ARTIFACTS.validate_python(listing)))
-
-    def fetch(self) -> None:
-        self.outputs.learn(self._channel.latest(m.Published))
+    def begin_block(self, line: str, in_step: bool) -> bool:
+        """`run.is_leader`. The others return False only once they have the block's files."""
+        if self._answer is not None:
+            return self._answer
+        # In a step, a script may ask on some workers only, as when it prints every few seconds.
+        group, call = self._group, Call("run.is_leader", line, tentative=2 if in_step else 0)
         try:
-            self.outputs.fetch()
-        except Exception as error:  # each kind of storage has errors of its own
-            self._channel.event("storage_failed", f"Could not fetch the output files: {error}")
+            self._answer = not self._files.sync(call, unless=lambda: group.rank == 0)
+        except Withdrawn:
+            self._answer = self.leading
+            return self._answer
+        if self._answer:
+            self.take_over()
+            self._awaited_at = None if in_step and group.size == 1 else call
+        elif not in_step:
+            self._files.restore()
+        return self._answer
 
-    def publish(self) -> bool:
-        started = time.monotonic()
-        try:
-            if published := self.outputs.publish():
-                self._channel.send(published)
-            self._storage_failing = False
-        except Exception as error:
-            if not self._storage_failing:
-                self._channel.event("storage_failed", f"Could not store the output files: {error}")
-            self._storage_failing = True
-        now = time.monotonic()
-        earliest = now - _PUBLISH_BURST / _PUBLISH_SHARE
-        self._publish_after = max(self._publish_after, earliest) + (now - started) / _PUBLISH_SHARE
-        if self._storage_failing:
-            self._publish_after = max(self._publish_after, now + _RETRY_EVERY)
-        return not self._storage_failing
-
-    def publish_for_sure(self) -> None:
-        while not self.publish():
-            time.sleep(_RETRY_EVERY)
-
-    def checkpoint_due(self) -> bool:
-        """Every member gets the same answer."""
-        every, position = self._launch.spec.checkpoint.every_steps, self._state.position
-        due = self.time_to_save or (every is not None and position.step % every == 0)
-        return due and position.loop_steps > 0
-
-    def publish_if_cheap(self) -> None:
-        if time.monotonic() >= self._publish_after:
-            self.publish()
-
-    def capture(self) -> Snapshot | None:
-        """None if training has diverged: that state must not push out the last good one."""
-        state = self._state
-        if state.position.bad_steps or guards.non_finite(state.tracked) - self.infinite_by_design:
-            return None
-        return state.capture(copy=True, spares=self.saver.take_spares())
-
-    def checkpoint(self, snapshot: Snapshot | None, reason: str, asked: int | None = None) -> None:
-        step = self._state.position.step
-        self._saved_at = time.monotonic()
-        if snapshot is None:
-            self._channel.send(m.NotSaved("the loss or the weights are not finite", asked))
-        elif not self.publish():
-            self._channel.send(m.NotSaved("the output files could not be stored", asked))
-        else:
-            artifacts = self.outputs.published.artifacts
-            self.saver.save(Draft(self.stamp(), step, reason, snapshot, artifacts, asked))
+    def end_block(self) -> None:
+        """Comes before every other round, and at each step's end."""
+        call, self._awaited_at, self._answer = self._awaited_at, None, None
+        if call is not None:
+            with suppress(Withdrawn):
+                self._files.sync(call, quick=bool(call.tentative))

@@ -2,83 +2,90 @@
 
 import atexit
 import errno
-import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import MetricPoint
-from surefoot.storage import Storage
+from surefoot.storage import STORAGE_SILENCE, Storage
 from surefoot.training import devices
+from surefoot.training.config import Config
 from surefoot.training.run import hosting
-from surefoot.training.session import Setup
+from surefoot.workers.elastic.finishing import complete_writes, finish
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.network import Network
 from surefoot.workers.elastic.start_state import StartState, find_start_state
 from surefoot.workers.elastic.worker_session import WorkerSession
 from surefoot.workers.script import run_script
-
-if TYPE_CHECKING:
-    from surefoot.workers.worker import Worker
+from surefoot.workers.worker import Worker
 
 
-def train(worker: "Worker") -> None:
-    launch, channel, host, spec = worker.launch, worker.channel, worker.host, worker.launch.spec
-    gpu = devices.open_gpu() if worker.needs_real_gpu else None
-    setup = Setup(
-        job_id=launch.job_id,
-        device=gpu or devices.CPU,
-        output_dir=worker.folder / "output",
-        cache_dir=Path(launch.cache_dir).expanduser(),
-        verifying=host.verifying,
-        **Setup.settings_in(spec),
-    )
-    setup.configure_torch()
-    network = Network(
-        channel, host.new_transport, host.address, gpu, spec.heartbeat_timeout, spec.exact
-    )
-    channel.handlers[m.Probe] = lambda order: threading.Thread(
-        target=network.probe, args=[order], daemon=True
-    ).start()
-
-    channel.wait(lambda: channel.latest(m.Begin))
-    founder = channel.latest(m.Begin).founder
-    group = ElasticGroup(worker.progress, network, spec, setup.device, founder)
-    worker.heartbeat.more_usage = partial(_usage, group, setup.device)
-    session = WorkerSession(launch, setup, group, channel, _origin(worker) if founder else None)
-    worker.before_exit.append(partial(session.leader.saver.finish, spec.step_timeout))
+def train(worker: Worker) -> None:
+    spec, session = worker.launch.spec, _open_session(worker)
     try:
         with hosting(session):
             run_script(spec.command, worker.import_paths)
             worker.before_exit.append(atexit._run_exitfuncs)
             worker.capture.flush()
-            session.finish()
+            complete_writes()
+            finish(session, worker.channel, spec.step_timeout)
     except BaseException:
         worker.joining = not session.has_trained
-        if session.leader.leading:
-            session.leader.publish()
+        if session.leader.leading:  # its files may show what went wrong
+            with suppress(OSError):
+                session.files.sync_alone()
+            session.files.publisher.finish(min(STORAGE_SILENCE, spec.heartbeat_timeout))
         raise
 
 
-def _origin(worker: "Worker") -> StartState:
+def _open_session(worker: Worker) -> WorkerSession:
+    launch, channel, host, spec = worker.launch, worker.channel, worker.host, worker.launch.spec
+    gpu = devices.open_gpu() if worker.needs_real_gpu else None
+    config = Config(
+        job_id=launch.job_id,
+        device=gpu or devices.CPU,
+        output_dir=worker.folder / "output",
+        cache_dir=Path(launch.cache_dir).expanduser(),
+        verifying=host.verifying,
+        **Config.settings_in(spec),
+    )
+    config.configure_torch()
+    network = Network(
+        channel, host.new_transport, host.address, gpu, spec.heartbeat_timeout, spec.exact
+    )
+    channel.wait(lambda: channel.latest(m.Begin))
+    founder = channel.latest(m.Begin).founder
+    group = ElasticGroup(worker.progress, network, launch, founder)
+    session = WorkerSession(launch, config, group, worker.progress, channel)
+    worker.heartbeat.more_usage = partial(_usage, session, config.device)
+    for background in (session.checkpointer.writer, session.files.publisher):
+        worker.before_exit.append(partial(background.finish, spec.step_timeout))
+    if founder:
+        session.joining.found(_start_state(worker, session))
+    return session
+
+
+def _start_state(worker: Worker, session: WorkerSession) -> StartState:
     launch = worker.launch
     try:
-        origin = find_start_state(Storage(launch.storage_url), launch.job_id, launch.spec)
+        storage = Storage(launch.storage_url)
+        start = find_start_state(storage, launch.job_id, launch.spec, session.files.download)
     except ValueError:
         raise
     except Exception as error:
         raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
-    rows: list[Any] = origin.metrics
+    rows: list[Any] = start.metrics
     worker.channel.record(*(MetricPoint(*row) for row in rows))
-    return origin
+    return start
 
 
-def _usage(group: ElasticGroup, device: torch.device) -> dict[str, float]:
+def _usage(session: WorkerSession, device: torch.device) -> dict[str, float]:
     usage: dict[str, float] = {}
-    if group.progress.micro_batches:
-        usage["speed"] = group.balance.speed(group.rank)
-        usage["micro_batches"] = len(group.share(group.progress.micro_batches))
+    if micro_batches := session.progress.micro_batches:
+        usage["speed"] = session.group.balance.speed(session.group.rank)
+        usage["micro_batches"] = len(session.group.share(micro_batches))
     return usage | devices.usage(device)

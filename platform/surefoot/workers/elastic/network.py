@@ -19,7 +19,7 @@ from surefoot.training.devices import CPU
 from surefoot.training.errors import Interrupted
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
-_SLOT = 1024  # bytes: a note that fits takes one transfer, a longer one two
+_SLOT = 1024  # bytes: a message that fits takes one transfer, a longer one two
 _MOST_SHARING = 64  # members: each costs every other a few file descriptors
 
 
@@ -41,7 +41,7 @@ class Network:
         timeout = 8 * self.timeout
         transport.connect(exchange, self.host, self.gpu if nccl else None, timeout, self.all_to_all)
 
-    def probe(self, order: m.Probe) -> None:
+    def probe(self, order: m.Probe, blocked: Callable[[], bool]) -> None:
         """Tell the supervisor which members this worker can exchange data with."""
         me, reached, transports, threads = self.channel.worker, set(), [], []
 
@@ -59,7 +59,7 @@ class Network:
         deadline = time.monotonic() + self.timeout / 2
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
-        self.channel.send(m.Reached(order.probe, frozenset(reached)))
+        self.channel.send(m.Reached(order.probe, frozenset(reached), blocked()))
         self.channel.wait(lambda: self.channel.generation(m.Regroup) > order.probe)
         for transport in transports:  # not before: a peer may still be reading
             transport.abort()

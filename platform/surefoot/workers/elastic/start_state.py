@@ -1,6 +1,7 @@
 """What a job's first worker starts from: a checkpoint, another job's state, or nothing."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from surefoot.checkpoints import catalog
@@ -8,6 +9,10 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.jobs.spec import JobSpec
 from surefoot.storage import Storage
 from surefoot.training.errors import TrainingError
+from surefoot.workers.elastic.blobs import Blob
+from surefoot.workers.synced_folder import DamagedCopy
+
+Download = Callable[[catalog.Artifacts], dict[str, Blob]]
 
 
 @dataclass(frozen=True)
@@ -16,19 +21,21 @@ class StartState:
     only: list[str] | None = None  # take just these objects, and start at step 0
     step: int = 0
     checkpoint: str | None = None
-    artifacts: catalog.Artifacts = field(default_factory=dict)
+    files: dict[str, Blob] = field(default_factory=dict)  # of `run.output_dir`
     invalid: tuple[str, ...] = ()
     metrics: list[list[object]] = field(default_factory=list)
 
 
-def find_start_state(storage: Storage, job_id: str, spec: JobSpec) -> StartState:
+def find_start_state(
+    storage: Storage, job_id: str, spec: JobSpec, download: Download
+) -> StartState:
     job = storage.job(job_id)
     invalid: list[str] = []
     for found in catalog.committed(job):
         try:
             if isinstance(found, catalog.InvalidCheckpoint):
                 raise found
-            origin = _read(job, job, found.folder, found)
+            start = _read(job, found.folder, found, download)
             metrics = catalog.read_file(
                 job, f"{found.folder}/{catalog.METRICS}", found.files[catalog.METRICS]
             )
@@ -39,7 +46,7 @@ def find_start_state(storage: Storage, job_id: str, spec: JobSpec) -> StartState
             if invalid:
                 _check_present(job)
             return replace(
-                origin, checkpoint=found.name, invalid=passed_over, metrics=json.loads(metrics)
+                start, checkpoint=found.name, invalid=passed_over, metrics=json.loads(metrics)
             )
     _check_present(job)
     if invalid:
@@ -50,14 +57,14 @@ def find_start_state(storage: Storage, job_id: str, spec: JobSpec) -> StartState
     if spec.start_from is None:
         return StartState(invalid=_half_written(job, ""))
     inputs = catalog.inputs_of(storage, job_id)
-    origin = _read(job, inputs, catalog.START, catalog.read_manifest(inputs, catalog.START))
+    start = _read(inputs, catalog.START, catalog.read_manifest(inputs, catalog.START), download)
     if spec.start_from.only is not None:
-        return StartState(origin.snapshot, spec.start_from.only)
-    assert origin.snapshot is not None
+        return StartState(start.snapshot, spec.start_from.only)
+    assert start.snapshot is not None
     # The last loop is opened again even if it had ended, since the new code may make it longer.
-    parts, call = origin.snapshot.parts, origin.snapshot.part("position")["call"]
+    parts, call = start.snapshot.parts, start.snapshot.part("position")["call"]
     parts["journal"] = parts["journal"][:call]
-    return origin
+    return start
 
 
 def _half_written(job: Storage, after: str) -> tuple[str, ...]:
@@ -71,9 +78,13 @@ def _check_present(job: Storage) -> None:
         raise FileNotFoundError(f"the job's files are no longer at {job.url}")
 
 
-def _read(job: Storage, holder: Storage, folder: str, manifest: catalog.Manifest) -> StartState:
-    for name, artifact in manifest.artifacts.items():
-        if not job.exists(artifact.location):
-            raise catalog.InvalidCheckpoint(f"{folder} lacks the output file {name}")
-    snapshot = Snapshot.read(holder, folder, manifest)
-    return StartState(snapshot, step=manifest.step, artifacts=manifest.artifacts)
+def _read(
+    holder: Storage, folder: str, manifest: catalog.Manifest, download: Download
+) -> StartState:
+    try:
+        files = download(manifest.artifacts)
+    except FileNotFoundError as error:
+        raise catalog.InvalidCheckpoint(f"{folder} lacks an output file: {error}") from None
+    except DamagedCopy as error:
+        raise catalog.InvalidCheckpoint(f"in {folder}, {error}") from None
+    return StartState(Snapshot.read(holder, folder, manifest), step=manifest.step, files=files)

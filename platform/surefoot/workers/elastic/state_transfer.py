@@ -1,6 +1,6 @@
 """Passes a job's state to the workers that join it.
 
-It goes along a chain: from its source to the first newcomer, who passes each chunk on to the next.
+It goes along a chain: from its source to the first joiner, who passes each chunk on to the next.
 The other members take no part. What lies on the source's GPU goes straight from there, over NCCL.
 """
 
@@ -16,7 +16,7 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training import devices
 from surefoot.training.comm.transport import Pending, Transport
 from surefoot.training.devices import CPU
-from surefoot.workers.elastic.flatten import Kind, bytes_of, flat_size, flatten, unflatten
+from surefoot.workers.elastic.flatten import TensorSpec, bytes_of, flat_size, flatten, unflatten
 
 _PACKED_BELOW = 64 << 10  # bytes: smaller tensors are not worth a transfer each
 _CHUNK = 16 << 20  # bytes: each one that arrives shows the supervisor progress
@@ -35,11 +35,11 @@ class StateTransfer:
     _sending: Pending | None = None
 
     def send(self, snapshot: Snapshot) -> None:
-        kinds = [Kind.of(tensor) for tensor in snapshot.tensors]
-        header = as_tensor(json.dumps([snapshot.parts, kinds]).encode())
+        specs = [TensorSpec.of(tensor) for tensor in snapshot.tensors]
+        header = as_tensor(json.dumps([snapshot.parts, specs]).encode())
         self._pass(torch.tensor([len(header)], device=CPU), CPU)
         self._pass(header, CPU)
-        for places, packed, via in self._pieces(kinds):
+        for places, packed, via in self._pieces(specs):
             tensors = [snapshot.tensors[place] for place in places]
             self._pass(flatten(tensors, via) if packed else tensors[0], via)
         self._finish_sending()
@@ -48,12 +48,12 @@ class StateTransfer:
         length = self._pass(torch.zeros(1, dtype=torch.int64, device=CPU), CPU)
         header = self._pass(torch.empty(int(length), dtype=torch.uint8, device=CPU), CPU)
         parts, listed = json.loads(as_bytes(header))
-        kinds, tensors = [Kind(*kind) for kind in listed], dict[int, Tensor]()
+        specs, tensors = [TensorSpec(*spec) for spec in listed], dict[int, Tensor]()
         # This worker's own model is on its GPU already, and there may be no room for a second.
-        needed = _ROOM * sum(kind.nbytes for kind in kinds if kind.on_gpu)
+        needed = _ROOM * sum(spec.nbytes for spec in specs if spec.on_gpu)
         fits = self.device == CPU or needed <= devices.free_bytes(self.device)
-        for places, packed, via in self._pieces(kinds):
-            own, home = [kinds[place] for place in places], via if fits else CPU
+        for places, packed, via in self._pieces(specs):
+            own, home = [specs[place] for place in places], via if fits else CPU
             if packed:
                 flat = self._pass(torch.empty(flat_size(own), dtype=torch.uint8, device=home), via)
                 views = unflatten(flat, own)
@@ -61,15 +61,15 @@ class StateTransfer:
             else:
                 tensors[places[0]] = self._pass(own[0].empty(home), via)
         self._finish_sending()
-        return Snapshot(parts, [tensors[place] for place in range(len(kinds))])
+        return Snapshot(parts, [tensors[place] for place in range(len(specs))])
 
-    def _pieces(self, kinds: list[Kind]) -> Iterator[tuple[list[int], bool, torch.device]]:
+    def _pieces(self, specs: list[TensorSpec]) -> Iterator[tuple[list[int], bool, torch.device]]:
         """Which tensors travel together, whether they are flattened, and by which device."""
         for on_gpu, via in ((False, CPU), (True, self.device)):
-            places = [place for place, kind in enumerate(kinds) if kind.on_gpu == on_gpu]
-            if small := [place for place in places if kinds[place].nbytes < _PACKED_BELOW]:
+            places = [place for place, spec in enumerate(specs) if spec.on_gpu == on_gpu]
+            if small := [place for place in places if specs[place].nbytes < _PACKED_BELOW]:
                 yield small, True, via
-            yield from (([p], False, via) for p in places if kinds[p].nbytes >= _PACKED_BELOW)
+            yield from (([p], False, via) for p in places if specs[p].nbytes >= _PACKED_BELOW)
 
     def _pass(self, tensor: Tensor, via: torch.device) -> Tensor:
         """Fill it from the source, and send it on to the target."""

@@ -3,19 +3,21 @@
 import math
 
 from surefoot.training.batch_scaling import BatchScaling
-from surefoot.training.gradients.noise import Noise
 from surefoot.training.progress import Progress
+from surefoot.training.state.noise_scale import NoiseScale
 
 _FIRST, _EVERY = 0.5, 2.0  # seconds of training
 _READINGS = 3  # before the noise scale is shown
 
 
 class ThroughputMeter:
-    """Covers one stretch of steps within one generation."""
-
-    def __init__(self, progress: Progress, warm: bool = False) -> None:
+    def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._length = _EVERY if warm else _FIRST
+        self.restart()
+
+    def restart(self, seconds: float = _FIRST) -> None:
+        """Begin a new interval, as when the workers have changed."""
+        self._length = seconds
         self._steps = self._samples = 0
         self._start = self._totals()
 
@@ -28,13 +30,14 @@ class ThroughputMeter:
             progress.computed,
         ]
 
-    def count(self, samples: int) -> bool:
-        """Add a step. True once the stretch is long enough."""
+    def add_step(
+        self, samples: int, workers: int, scaling: BatchScaling, noise: NoiseScale
+    ) -> dict[str, float]:
+        """The series' values if this step ends an interval, and else none."""
         self._steps += 1
         self._samples += samples
-        return self._progress.elapsed() - self._start[0] >= self._length
-
-    def read(self, workers: int, scaling: BatchScaling, noise: Noise) -> dict[str, float]:
+        if self._progress.elapsed() - self._start[0] < self._length:
+            return {}
         seconds, syncing, computing, computed = (
             now - then for now, then in zip(self._totals(), self._start, strict=True)
         )
@@ -50,4 +53,5 @@ class ThroughputMeter:
             series["sys/micro_batch_seconds"] = computing / computed
         if noise.readings >= _READINGS and math.isfinite(noise.scale):
             series["sys/noise_scale"] = noise.scale
+        self.restart(_EVERY)
         return series

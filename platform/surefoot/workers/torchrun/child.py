@@ -28,8 +28,8 @@ class Child:
 
     def __init__(self, generation: int, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         self.generation = generation
-        if sys.platform == "linux":  # daemons that the script leaves become this process's children
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        # Daemons that the script leaves become this process's children.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._pipe, write_end = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-u", *arguments],
@@ -39,7 +39,7 @@ class Child:
             stderr=write_end,
         )
         os.close(write_end)
-        self._vitals = psutil.Process(self._process.pid)
+        self._stats = psutil.Process(self._process.pid)
         self._tail = b""
         self._traceback_at: float | None = None
         self._halted: tuple[float, bytes] | None = None  # when, and what it had printed by then
@@ -48,11 +48,11 @@ class Child:
 
     def usage(self) -> dict[str, float]:
         return {
-            "cpu_percent": self._vitals.cpu_percent(),
-            "memory_bytes": self._vitals.memory_info().rss,
+            "cpu_percent": self._stats.cpu_percent(),
+            "memory_bytes": self._stats.memory_info().rss,
         }
 
-    def halt(self, grace: float) -> None:
+    def terminate(self, grace: float) -> None:
         """Only the script is sent SIGTERM, so that its loader processes serve it to the end."""
         self._deadline = min(self._deadline, time.monotonic() + grace)
         if self._halted is None and self._process.poll() is None:

@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from surefoot.gpus import UnusableGpu
+from surefoot.gpus import UnusableGpu, is_hardware_error
 from surefoot.interfaces import socket_settings
 from surefoot.jobs.spec import CheckpointPolicy
 from surefoot.protocol import messages as m
-from surefoot.workers.torchrun.checkpoint_dir import LastingFolder
+from surefoot.workers.torchrun.checkpoint_dir import CheckpointDir
 from surefoot.workers.torchrun.child import Child, last_traceback
-from surefoot.workers.worker import FAULTY_MACHINE, Worker
+from surefoot.workers.worker import Worker
 
 _POLL = 0.05
 _LISTING_PATIENCE = 10.0  # seconds for the supervisor to store a listing, before pruning is put off
@@ -28,7 +28,7 @@ _STORE_SERVER = "surefoot.workers.torchrun.store_server"
 _TRY_GPU = "from surefoot.training.devices import open_gpu; open_gpu()"
 
 
-def serve(worker: Worker) -> NoReturn:
+def serve_rank(worker: Worker) -> NoReturn:
     rank, orders = _Rank(worker), queue.SimpleQueue[m.Message]()
     for kind in (m.Prepare, m.Spawn, m.Terminate, m.Collect):
         worker.channel.handlers[kind] = orders.put
@@ -47,7 +47,7 @@ class _Rank:
     def __init__(self, worker: Worker) -> None:
         self.child: Child | None = None
         self._worker, self._channel, self._spec = worker, worker.channel, worker.launch.spec
-        self._folder = LastingFolder(worker.launch)
+        self._folder = CheckpointDir(worker.launch)
         self._storing = threading.Lock()
         self._ended = threading.Event()
         self._port = socket.socket()
@@ -61,7 +61,7 @@ class _Rank:
             case m.Spawn():
                 self._spawn(order)
             case m.Terminate() if self.child is not None:
-                self.child.halt(order.grace)
+                self.child.terminate(order.grace)
             case m.Collect():
                 with self._storing:
                     self._channel.send(m.Collected(order.generation, self._publish(running=False)))
@@ -72,7 +72,7 @@ class _Rank:
         self.child, self._worker.heartbeat.more_usage = None, dict
         self._ended.set()
         self._worker.capture.flush()
-        faulty = "CUDA" in exit.error and any(sign in exit.error for sign in FAULTY_MACHINE)
+        faulty = is_hardware_error(exit.error)
         exit = replace(exit, error=self._worker.explain(exit.error))
         self._channel.send(m.Failed(exit.error, exit.output, "node") if faulty else exit)
 

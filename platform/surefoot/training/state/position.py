@@ -1,0 +1,41 @@
+"""Where in its script a job is. The fields' names are part of the checkpoint format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from surefoot.training.state.noise_scale import NoiseScale
+
+CarryKey = tuple[int, int, int]  # which `backward` of the step, which micro-batch, and its size
+
+
+@dataclass
+class Position:
+    call: int = -1  # which of the script's loops, and evaluations between loops, is in progress
+    step: int = 0  # steps finished, in all loops
+    epoch: int = 0
+    offset: int = 0  # the script's batches read in this epoch
+    loop_steps: int = 0
+    loop_epochs: int = 0
+    progress: float = 0  # unscaled steps done in this loop
+    data: str | None = None  # how the open loop cuts its dataset; None between loops
+    carry: dict[CarryKey, Any] = field(default_factory=dict)
+    weight_scales: dict[int, float] = field(default_factory=dict)  # by `backward` call
+    bad_steps: int = 0  # in a row, with a loss that is not finite
+    noise: NoiseScale = field(default_factory=NoiseScale)
+    factor: int = 1  # what `factor: auto` has chosen
+    unpaced: list[str] = field(default_factory=list)  # schedulers not stepped in every step
+    momenta: dict[str, Tensor] = field(default_factory=dict)  # of DiLoCo's outer optimiser
+
+    def finish_step(self, batches: int, ends_epoch: bool) -> None:
+        self.step += 1
+        self.loop_steps += 1
+        self.offset += batches
+        if ends_epoch:
+            self.epoch, self.loop_epochs = self.epoch + 1, self.loop_epochs + 1
+            self.offset, self.carry = 0, {}
+
+    def leave_loop(self) -> None:
+        self.offset = self.loop_steps = self.loop_epochs = self.progress = 0
+        self.data, self.carry, self.unpaced = None, {}, []

@@ -1,0 +1,65 @@
+"""When the leader takes a checkpoint, and what goes into it."""
+
+import time
+
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.jobs.spec import CheckpointPolicy
+from surefoot.protocol import messages as m
+from surefoot.storage import Storage
+from surefoot.training.state import guards
+from surefoot.training.strategies.base import Strategy
+from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter, Draft
+from surefoot.workers.elastic.output_files import OutputFiles
+from surefoot.workers.elastic.stamps import Stamper
+from surefoot.workers.supervisor_channel import SupervisorChannel
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        policy: CheckpointPolicy,
+        strategy: Strategy,
+        files: OutputFiles,
+        job: Storage,
+        channel: SupervisorChannel,
+        stamp: Stamper,
+    ) -> None:
+        self.writer = CheckpointWriter(job, channel, files.publisher)
+        self._policy = policy
+        self._strategy = strategy
+        self._state = strategy.state
+        self._files = files
+        self._channel = channel
+        self._stamp = stamp
+        self._saved_at = time.monotonic()
+        self._infinite_by_design: set[str] = set()
+
+    def note_initial_state(self) -> None:
+        """A parameter that is not finite before training, such as a mask, is no sign of trouble."""
+        self._infinite_by_design = guards.non_finite(self._state.tracked)
+
+    def due_by_clock(self) -> bool:
+        every = self._policy.every
+        return bool(every and time.monotonic() - self._saved_at >= every and not self.writer.busy)
+
+    def due(self, requested: bool) -> bool:
+        """Every member gets the same answer. `requested` is the leader's `due_by_clock`."""
+        every, position = self._policy.every_steps, self._state.position
+        due = requested or (every is not None and position.step % every == 0)
+        return due and position.loop_steps > 0
+
+    def capture(self) -> Snapshot | None:
+        """None if training has diverged: that state must not push out the last good one."""
+        state = self._state
+        if state.position.bad_steps or guards.non_finite(state.tracked) - self._infinite_by_design:
+            return None
+        return self._strategy.export_state(copy=True, spares=self.writer.take_spares())
+
+    def save(self, snapshot: Snapshot | None, reason: str, asked: int | None = None) -> None:
+        """With the output files as of their last sync. Returns at once."""
+        self._saved_at = time.monotonic()
+        if snapshot is None:
+            self._channel.send(m.NotSaved("the loss or the weights are not finite", asked))
+        else:
+            step, listing = self._state.position.step, self._files.listing
+            self.writer.save(Draft(self._stamp(), step, reason, snapshot, listing, asked))

@@ -1,0 +1,65 @@
+"""Passes a listing of output files, and the blobs that they lack, from one member to the others."""
+
+import json
+from collections.abc import Iterator
+
+import torch
+
+from surefoot.checkpoints.catalog import Artifact
+from surefoot.checkpoints.codec import as_bytes, as_tensor
+from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.devices import CPU
+from surefoot.workers.elastic.blobs import Blob, Blobs, Listing
+from surefoot.workers.elastic.network import broadcast_bytes, gather_bytes
+from surefoot.workers.synced_folder import CHUNK
+
+
+def share_listing(group: WorkerGroup, source: int, own: Listing, blobs: Blobs) -> Listing:
+    """All members call it with the listing that they have, and all get the source's."""
+    with group.doing("waiting"):
+        stamps = gather_bytes(group.transport, group.size, own.stamp.encode())
+    if len(set(stamps)) == 1:
+        return own
+    with group.doing("communication"):
+        sending = group.rank == source
+        rows = json.dumps([_row(*it) for it in own.blobs.items()]).encode() if sending else None
+        artifacts, bases = {}, {}
+        for name, fields, base in json.loads(broadcast_bytes(group.transport, source, rows)):
+            artifacts[name], bases[name] = Artifact(**fields), blobs.get(base)
+        held = {name: blob for name, it in artifacts.items() if (blob := blobs.get(it.blob))}
+        # Of each blob that this member lacks, how many of the first bytes it has.
+        lacking = {name: _size(bases[name]) for name in artifacts if name not in held}
+        starts: dict[str, int] = {}
+        for theirs in gather_bytes(group.transport, group.size, json.dumps(lacking).encode()):
+            for name, start in json.loads(theirs).items():
+                starts[name] = min(start, starts.get(name, start))
+        for name, start in starts.items():
+            artifact = artifacts[name]
+            data = _broadcast(group, source, held[name] if sending else None, start, artifact.size)
+            if name in held:
+                for _ in data:
+                    pass
+            else:
+                held[name] = blobs.receive(artifact, bases[name] if start else None, data)
+    return Listing(stamps[source].decode(), held)
+
+
+def _row(name: str, blob: Blob) -> tuple[str, dict[str, object], str | None]:
+    return name, blob.artifact.model_dump(), blob.base
+
+
+def _size(blob: Blob | None) -> int:
+    return blob.artifact.size if blob else 0
+
+
+def _broadcast(
+    group: WorkerGroup, source: int, blob: Blob | None, start: int, size: int
+) -> Iterator[bytes]:
+    sent = blob.read(start) if blob else None
+    for at in range(start, size, CHUNK):
+        if sent is None:
+            chunk = torch.empty(min(CHUNK, size - at), dtype=torch.uint8, device=CPU)
+        else:
+            chunk = as_tensor(next(sent))
+        group.wait([group.transport.send_to_all(chunk, source)])
+        yield as_bytes(chunk)

@@ -1,0 +1,52 @@
+"""The end of the script. The job has succeeded once a leader's files are stored."""
+
+import gc
+import io
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+
+from surefoot.protocol import messages as m
+from surefoot.training.comm.rounds import Call, RoundMessage
+from surefoot.workers.elastic.worker_session import WorkerSession
+from surefoot.workers.supervisor_channel import SupervisorChannel
+
+_END = "the end of the script"
+
+
+@dataclass
+class _Result:
+    digest: str | None = None
+
+
+def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeout: float) -> None:
+    if (entry := session.begin_call(_END, "")) is not None:
+        session.journal.replay(entry, _END, "its last line")  # raises: the job went on from here
+    session.sync_files(Call(_END))
+
+    def work() -> RoundMessage[_Result]:
+        if session.group.rank:
+            return RoundMessage(_Result())
+        session.leader.take_over()
+        while not session.files.publisher.finish(1.0):  # however long the storage is down
+            session.group.tick()
+        session.checkpointer.writer.finish(checkpoint_timeout)
+        channel.flush()
+        tracked = session.state.tracked.refreshed()
+        return RoundMessage(_Result(tracked.digest() if tracked.objects else None))
+
+    leaders, *_ = session.run_round(Call("the storing of the job's files"), work)
+    channel.send(m.Finished(session.state.position.step, leaders.body.digest))
+
+
+def complete_writes() -> None:
+    """What Python does for a script as it exits: wait for its threads, and flush its files."""
+    own = threading.current_thread(), threading.main_thread()
+    for thread in threading.enumerate():
+        pooled = thread.name.startswith(("ThreadPoolExecutor", "asyncio_", "Dummy"))
+        if not (thread.daemon or pooled or thread in own):
+            thread.join()
+    for thing in gc.get_objects():
+        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(ValueError, OSError):  # closed
+                thing.flush()

@@ -1,0 +1,59 @@
+"""The step boundary at which workers join and leave, or all stop with a checkpoint."""
+
+from dataclasses import dataclass
+
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.protocol import messages as m
+from surefoot.training.strategies.base import Strategy
+from surefoot.workers.elastic.checkpointer import Checkpointer
+from surefoot.workers.elastic.group import ElasticGroup
+from surefoot.workers.elastic.leader import Leader
+from surefoot.workers.elastic.output_files import OutputFiles
+from surefoot.workers.elastic.state_transfer import StateTransfer
+from surefoot.workers.supervisor_channel import SupervisorChannel
+
+
+@dataclass
+class Handover:
+    group: ElasticGroup
+    channel: SupervisorChannel
+    strategy: Strategy
+    files: OutputFiles
+    leader: Leader
+    checkpointer: Checkpointer
+    _received: Snapshot | None = None
+
+    def run(self) -> Snapshot | None:
+        """Returns the job's state to a joiner. A worker that is to leave never returns."""
+        self.group.change_members(self._park, self._hand_over)
+        received, self._received = self._received, None
+        return received
+
+    def _park(self) -> None:
+        group, channel = self.group, self.channel
+        with group.doing("parked"):
+            channel.send(m.Parked(group.generation, self.strategy.state.position.step))
+            channel.wait(lambda: group.outdated or channel.generation(m.Save) == group.generation)
+            if not group.outdated:
+                order: m.Save = channel.latest(m.Save)
+                self.leader.take_over()
+                self.checkpointer.save(self.checkpointer.capture(), order.reason, order.generation)
+                channel.wait(lambda: group.outdated)
+
+    def _hand_over(self, source: int, joiners: list[int]) -> None:
+        group, chain = self.group, [source, *joiners]
+        self.files.hand_over(source)  # first, so that whoever has the state has its files
+        if group.rank not in chain:
+            return
+        place = chain.index(group.rank)
+        before, _, after = [None, *chain, None][place : place + 3]
+        device = self.strategy.state.device
+        transfer = StateTransfer(group.transport, before, after, device, group.tick)
+        if before is None:
+            # A joiner that got the state in an earlier try has not loaded it yet.
+            snapshot = self._received or self.strategy.export_state(copy=False)
+            with group.doing("communication"):
+                transfer.send(snapshot)
+        else:
+            with group.doing("communication"):
+                self._received = transfer.receive()

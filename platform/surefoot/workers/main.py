@@ -1,0 +1,22 @@
+"""A worker's entry point."""
+
+from typing import NoReturn
+
+from surefoot.protocol.reports import Launch
+from surefoot.workers.worker import Host, Worker
+
+
+def run_worker(launch: Launch, name: str, host: Host) -> NoReturn:
+    Worker(launch, name, host).run(serve)
+
+
+def serve(worker: Worker) -> None:
+    """Imports late: the supervisor hears of a worker while torch loads, and a rank needs none."""
+    if worker.launch.spec.kind == "torchrun":
+        from surefoot.workers.torchrun.main import serve_rank
+
+        serve_rank(worker)
+    else:
+        from surefoot.workers.elastic.main import train
+
+        train(worker)
