@@ -40,7 +40,7 @@ class SupervisorActor:
     def _installed(self, versions: Versions) -> None:
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         text = f"Every worker gets these packages: {listed}."
-        self._core.machine.roster.tell("packages", text, versions=versions)
+        self._core.machine.roster.emit("packages", text, versions=versions)
 
     async def _keep_ticking(self) -> None:
         try:

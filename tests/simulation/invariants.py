@@ -11,7 +11,7 @@ from surefoot.checkpoints import catalog
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Event, MetricPoint
-from surefoot.supervision.actions import OWN_DOING
+from surefoot.supervision.actions import JOBS_FAULT
 from tests.simulation import script
 
 plain_weights = cache(script.plain_weights)
@@ -110,7 +110,7 @@ class Invariants:
             if cause == "unreachable" and (world.cut_until or world.seen["cut"] or outranked):
                 worker.harmed = True
             assert worker.harmed, f"{worker.name} was sound, and was evicted"
-            world.seen["own doing"] += cause in OWN_DOING
+            world.seen["own doing"] += cause in JOBS_FAULT
         if event.kind == "recovered" and event.data["steps_redone"]:
             world.seen["rolled back"] += 1
             assert any(kind.startswith("worker_lost") for kind in world.seen)

@@ -93,14 +93,14 @@ def test_a_failed_checkpoint_gives_its_room_back(job, attempt):
     one = attempt(1)
     commit(one, write(job, "a"))
     write(job, "b"), write(job, "c"), write(job, "d")
-    one.tidy("c")
+    one.remove_unfinished("c")
     until(lambda: one.settled)
     assert job.names("checkpoints") == ["a", "d"]
 
 
 def test_a_lost_mount_does_not_pass_for_a_job_without_checkpoints(job, tmp_path):
     storage = Storage(str(tmp_path))
-    assert find_start_state(storage, "job", SPEC).step == 0
+    assert find_start_state(storage, "job", SPEC, download=dict).step == 0
     job.remove()
     with pytest.raises(FileNotFoundError, match="no longer at"):
-        find_start_state(storage, "job", SPEC)
+        find_start_state(storage, "job", SPEC, download=dict)

@@ -7,7 +7,7 @@ import pytest
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch, Orders
-from surefoot.supervision.actions import Kill, Tell
+from surefoot.supervision.actions import Emit, Kill
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import Status
 
@@ -59,7 +59,7 @@ class Rig:
         self.advance()
 
     def told(self, kind):
-        return [a for a in self.actions if isinstance(a, Tell) and a.kind == kind]
+        return [a for a in self.actions if isinstance(a, Emit) and a.kind == kind]
 
     def lost(self):
         return {event.worker: event.data["cause"] for event in self.told("worker_lost")}

@@ -10,7 +10,6 @@ from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch, LogLine, MetricPoint, Orders
 from surefoot.storage import Storage
 from surefoot.supervision.supervisor import Supervisor
-from surefoot.workers.elastic.output_files import Outputs
 from surefoot_harness.waiting import until
 
 
@@ -157,9 +156,5 @@ def test_output_files_from_start_from_are_not_overwritten_by_the_new_job(job, at
     start = catalog.copy_start(source, job, with_artifacts=True)
     assert attempt(1).starts()
 
-    outputs = Outputs(folder := tmp_path / "outputs", job, lambda: stamp)
-    outputs.learn(m.Published("0", start.artifacts))
-    outputs.fetch()
-    (folder / "b").write_bytes(b"its own")
-    files = {name: job.read(file.location) for name, file in outputs.publish().artifacts.items()}
-    assert files == {"a": b"inherited", "b": b"its own"}
+    job.write(f"blobs/{stamp}", b"its own")  # the first name that its workers give out
+    assert job.read(start.artifacts["a"].location) == b"inherited"

@@ -110,7 +110,7 @@ def disturbed(folder, text, steps, **spec):
     The kill mostly strikes inside a step: as a worker loads, computes, sums or waits.
     """
     chance = random.Random(zlib.crc32(text.encode()))
-    acts = [chance.choice([_kill_one, *[_kill_inside_the_step] * 3]), _resize, _pause, _kill_all]
+    acts = [_kill_one, _resize, _pause, _kill_all]
     chance.shuffle(acts)
     acts.insert(0, lambda job, _: job.resize(3))
     stops = sorted(chance.sample(range(1, steps), min(len(acts), steps - 1)))
@@ -126,11 +126,10 @@ def disturbed(folder, text, steps, **spec):
 
 
 def _kill_one(job, chance):
-    job.kill(chance.choice(job.report.workers))
-
-
-def _kill_inside_the_step(job, chance):
     victim = chance.choice(job.report.workers)
+    if chance.random() < 0.25:
+        job.kill(victim)
+        return
     (job.marks / f"die-{victim.pid}").write_text(str(chance.randrange(2, 16)))
     job.orders = replace(job.orders, released=job.report.breakpoint)
     job.until(lambda _: victim.id in [event.worker for event in job.events("worker_lost")])

@@ -8,7 +8,7 @@ import pytest
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
-from surefoot.supervision.actions import Send, Start, Tell
+from surefoot.supervision.actions import Emit, Send, Start
 from surefoot.supervision.gang import MAX_RESTARTS, Gang
 
 PEER_GONE = "RuntimeError: Connection closed by peer [127.0.0.1]:1234"
@@ -50,7 +50,7 @@ class World:
             case Send(worker, m.Collect(generation)):
                 self.collects += 1
                 self.hear(worker, m.Collected(generation, self.storage_problem))
-            case Tell():
+            case Emit():
                 self.told.append(action.message)
 
     def wait(self, seconds):

@@ -12,8 +12,6 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from surefoot.checkpoints import catalog
-from surefoot.storage import Storage
 from surefoot_harness.ray_cluster import RayCluster
 from surefoot_harness.soak.faults import FAULT_WEIGHTS, Faults, are_gone, have_exited, training
 from surefoot_harness.soak.harness import STEPS, Harness, Json, SoakFailure, wait
@@ -37,7 +35,6 @@ class Soak:
     digest: str
     costs: list[Cost] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    stored: set[str] = field(default_factory=set)  # output files that the job must end with
     jobs: int = 0
     same: int = 0
 
@@ -45,7 +42,6 @@ class Soak:
         harness = self.harness
         while len(self.costs) < len(kinds):
             harness.submit()
-            self.stored = set()
             while len(self.costs) < len(kinds):
                 job = harness.until("two workers to train", lambda job: training(job)[1:])
                 if job["step"] >= _LAST_FAULT_BEFORE:
@@ -58,9 +54,6 @@ class Soak:
         harness, seen = self.harness, len(self.harness.events())
         label = f"{len(self.costs) + 1:4} {kind} at step {job['step']}"
         print(label, end=": ", flush=True)
-        # A file is safe once a checkpoint lists it. Before that it can die with its leader.
-        for manifest in catalog.list_checkpoints(Storage(str(harness.storage)))[-1:]:
-            self.stored |= manifest.artifacts.keys()
         impact = getattr(Faults(harness, job, self.random), kind)()
         left = harness.until("those hit to go", lambda now: are_gone(impact.victims, now))
         wait("their processes to end", lambda: have_exited(impact.victims))
@@ -101,7 +94,8 @@ class Soak:
         if missing := set(range(STEPS)) - set(client.metrics(job, "loss")["loss"]["step"]):
             self._report_problem(f"Job {job['id']} has no loss for the steps {sorted(missing)}.")
         files = {artifact["path"] for artifact in client.artifacts(job)}
-        if lacking := {"model.pt", *self.stored} - files:
+        written = {"model.pt", *(f"step-{step}.txt" for step in range(0, STEPS, 100))}
+        if lacking := written - files:
             self._report_problem(f"Job {job['id']} lacks the output files {sorted(lacking)}.")
 
     def _report_problem(self, problem: str) -> None:

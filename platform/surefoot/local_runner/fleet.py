@@ -101,7 +101,7 @@ class ProcessFleet:
             self._workers[worker][0].kill()
 
     def serve(self, supervisor: Supervisor, timeout: float) -> None:
-        """Pass on what the workers have said, waiting up to `timeout` for a first word."""
+        """Pass on the workers' messages, waiting up to `timeout` for the first."""
         names = {pipe: name for name, (_, pipe) in self._workers.items()}
         ready = wait(list(names), timeout)
         for pipe, name in names.items():

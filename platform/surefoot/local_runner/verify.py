@@ -1,4 +1,4 @@
-"""Tests the first promise on a user's own script: undisturbed, then through every kind of upset."""
+"""Compares two runs of a user's script: undisturbed, and through a join, a kill and a resume."""
 
 import os
 import tempfile

@@ -7,7 +7,7 @@ from surefoot.protocol.messages import Message
 
 # Why a worker was lost. "faulty" is an error that points at its machine, such as a failing GPU.
 Cause = Literal["crashed", "memory", "stuck", "node", "faulty", "silent", "unreachable", "refused"]
-OWN_DOING = ("crashed", "memory", "stuck")  # these count against the job
+JOBS_FAULT = ("crashed", "memory", "stuck")  # these count against the job
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Kill:
 
 
 @dataclass(frozen=True)
-class Tell:
+class Emit:
     """An event, which the shell dates."""
 
     kind: str
@@ -37,7 +37,7 @@ class Tell:
     data: dict[str, Any] = field(default_factory=dict)
 
 
-Action = Start | Send | Kill | Tell
+Action = Start | Send | Kill | Emit
 
 
 @dataclass(frozen=True)

@@ -76,9 +76,9 @@ class Committer:
         self._wanted = published
         self._tasks.put(self._try_publishing)
 
-    def tidy(self, failed: str) -> None:
+    def remove_unfinished(self, failed: str) -> None:
         """Remove unfinished checkpoints up to this name. They may be what fills the disk."""
-        self._tasks.put(partial(self._tidy, failed))
+        self._tasks.put(partial(self._remove_unfinished, failed))
 
     def passed_over(self, restored: str, stamp: str) -> None:
         """Checkpoints between these names are invalid, and must not count among those kept."""
@@ -179,7 +179,7 @@ class Committer:
             self._prune(manifest.name)
         self.results.put(Committed(saved))
 
-    def _tidy(self, failed: str) -> None:
+    def _remove_unfinished(self, failed: str) -> None:
         with suppress(Exception):
             if self._may_write():
                 for name in catalog.unfinished(self._job):

@@ -1,6 +1,6 @@
 """Telling a dead or stuck worker from a slow one, by its heartbeats alone. Pure.
 
-A beat is evidence only of the moment it was sent. So a worker is called stuck, or a group jammed,
+A beat is evidence only of the moment it was sent. So a worker is called stuck, or a group stalled,
 by the time of its last beat; one whose beats have stopped is judged on its silence alone.
 """
 
@@ -33,8 +33,8 @@ class Deadlines:
     longest_stretch: float = 0.0
     _heartbeat_factor: int = 1
     _transfer_factor: int = 1
-    _holder_heard: float = 0.0
-    _deaf_at: float = -math.inf
+    _member_heard: float = 0.0
+    _all_silent_at: float = -math.inf
 
     @property
     def heartbeat_limit(self) -> float:
@@ -62,18 +62,18 @@ class Deadlines:
         before = worker.beat
         if beat.ticks != before.ticks:
             if before.in_step and before.activity in _IN_USER_CODE:
-                self.longest_stretch = max(self.longest_stretch, now - worker.ticked)
-            worker.ticked, worker.stirred, worker.named = now, -math.inf, False
+                self.longest_stretch = max(self.longest_stretch, now - worker.progressed)
+            worker.progressed, worker.stack_changed, worker.reported_stuck = now, -math.inf, False
         elif beat.moving:
-            worker.stirred = now
+            worker.stack_changed = now
         worker.beat = beat
 
     def listen(self, now: float, holders: Sequence[WorkerRecord]) -> None:
         """When several nodes fall silent at once, the fault is likelier to be at this end."""
-        self._holder_heard = max((holder.heard for holder in holders), default=now)
-        quiet, limit = now - self._holder_heard, self.heartbeat_limit
+        self._member_heard = max((holder.heard for holder in holders), default=now)
+        quiet, limit = now - self._member_heard, self.heartbeat_limit
         if quiet >= limit / 2 and len({holder.node for holder in holders}) > 1:
-            self._deaf_at = now if quiet < _BLACKOUT_FACTOR * limit else -math.inf
+            self._all_silent_at = now if quiet < _BLACKOUT_FACTOR * limit else -math.inf
 
     def silent(
         self, now: float, worker: WorkerRecord, broken_at: float | None = None
@@ -85,30 +85,30 @@ class Deadlines:
         limit = self.heartbeat_limit
         if worker.status is Status.STARTING:
             limit = max(limit, _STARTING_SILENCE * self._heartbeat_factor)
-        if now - max(worker.heard, self._deaf_at) >= limit:
+        if now - max(worker.heard, self._all_silent_at) >= limit:
             return f"it sent no heartbeat for {now - worker.heard:.0f} s."
         return None
 
     def cut_off(self, member: WorkerRecord, broken_at: float, members: int) -> bool:
         """Silent since a connection broke, while a worker that holds the state is being heard."""
         limit = max(_SUSPECT_SILENCE * self._heartbeat_factor, 2 * self.beat_every(members))
-        return self._holder_heard - max(member.heard, broken_at, self._deaf_at) >= limit
+        return self._member_heard - max(member.heard, broken_at, self._all_silent_at) >= limit
 
     def looks_stuck(self, worker: WorkerRecord) -> bool:
-        """Worth naming, though not yet worth replacing."""
-        still = worker.heard - max(worker.ticked, worker.stirred)
+        """Worth reporting, though not yet worth replacing."""
+        still = worker.heard - max(worker.progressed, worker.stack_changed)
         return self._in_script(worker) and bool(worker.beat.stack) and still >= self.step_limit / 2
 
     def blocked(
         self, worker: WorkerRecord, generation: int, planned_at: float
     ) -> tuple[Cause, str] | None:
-        beat, still = worker.beat, worker.heard - worker.ticked
+        beat, still = worker.beat, worker.heard - worker.progressed
         if self._in_script(worker):
-            unstirred, limit = min(still, worker.heard - worker.stirred), self.step_limit
+            same_stack, limit = min(still, worker.heard - worker.stack_changed), self.step_limit
             if beat.in_step or beat.activity != "script":
-                stuck = unstirred >= limit or still >= _LENIENT_FACTOR * limit
+                stuck = same_stack >= limit or still >= _LENIENT_FACTOR * limit
             else:
-                stuck = unstirred >= _LENIENT_FACTOR * limit
+                stuck = same_stack >= _LENIENT_FACTOR * limit
             if stuck:
                 return "stuck", f"it was stuck in the script for {still:.0f} s.\n{beat.stack}"
         elif (
@@ -119,7 +119,7 @@ class Deadlines:
             return "unreachable", f"it could not get out of a transfer.\n{beat.stack}"
         return None
 
-    def jammed(self, members: Sequence[WorkerRecord], generation: int, stepped: bool) -> bool:
+    def stalled(self, members: Sequence[WorkerRecord], generation: int, stepped: bool) -> bool:
         """All wait for each other, so none is merely slow."""
         beats = [member.beat for member in members]
         patience = self.spec.heartbeat_timeout * self._transfer_factor
@@ -129,7 +129,7 @@ class Deadlines:
             len(members) > 1
             and all(b.generation == generation and b.activity not in _IN_USER_CODE for b in beats)
             and any(beat.activity in _IN_TRANSPORT for beat in beats)
-            and min(w.heard for w in members) - max(w.ticked for w in members) >= patience
+            and min(w.heard for w in members) - max(w.progressed for w in members) >= patience
         )
 
     @staticmethod
@@ -143,7 +143,7 @@ def largest_clique(
     reached: Mapping[str, frozenset[str]],
     blocked: Container[str] = (),
 ) -> list[WorkerRecord]:
-    """Members that all reach each other, with as many holders of the state as greed finds."""
+    """Members that all reach each other, found greedily. Those that hold the state count most."""
     linked = {
         member.id: {
             peer for peer in reached.get(member.id, ()) if member.id in reached.get(peer, ())

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from surefoot.supervision.actions import OWN_DOING, Cause, Outcome, Tell
+from surefoot.supervision.actions import JOBS_FAULT, Cause, Emit, Outcome
 
 TRIES_AT_ONE_STEP = 3
 TRIES_PER_CHECKPOINT = 10
@@ -25,7 +25,7 @@ class _Streak:
 class FailurePolicy:
     step: int | None = None  # finished, as far as the supervisor has heard
     has_stepped: bool = False
-    _pace: int = 0  # the most steps that have passed between two heartbeats
+    _steps_per_beat: int = 0  # the most steps that have passed between two heartbeats
     _since: float | None = None  # when the failure that is being recovered from struck
     _lost: list[str] = field(default_factory=list)
     _redone: int = 0
@@ -43,7 +43,7 @@ class FailurePolicy:
 
     def reach(self, step: int) -> None:
         if self.step is not None and step > self.step:
-            self._pace = max(self._pace, step - self.step)
+            self._steps_per_beat = max(self._steps_per_beat, step - self.step)
         self.step = max(step, self.step or 0)
 
     def restore(self, step: int) -> None:
@@ -55,12 +55,12 @@ class FailurePolicy:
             self._checkpoint, self._crashes = step, 0
             self._streaks.pop("crash", None)
 
-    def strike(self, since: float, worker: str | None = None) -> None:
+    def interrupt(self, since: float, worker: str | None = None) -> None:
         self._since = since if self._since is None else min(since, self._since)
         if worker is not None:
             self._lost.append(worker)
 
-    def recover(self, now: float) -> Tell | None:
+    def recover(self, now: float) -> Emit | None:
         """A step has been finished, or the script."""
         self.has_stepped = True
         for kind in ("start", "refused"):
@@ -72,7 +72,7 @@ class FailurePolicy:
         what = f"the loss of {listed(lost)}" if lost else "it was interrupted"
         steps = f"{redone} finished step{'' if redone == 1 else 's'}"
         message = f"Training went on {seconds:.2f} s after {what}, with {steps} to redo."
-        return Tell("recovered", message, data={"seconds": seconds, "steps_redone": redone})
+        return Emit("recovered", message, data={"seconds": seconds, "steps_redone": redone})
 
     def repeats(self, kind: str, began: float, now: float) -> int:
         """How many times in a row this has happened at about this step.
@@ -82,19 +82,19 @@ class FailurePolicy:
         streak, step = self._streaks[kind], self.step or 0
         if began < streak.time:
             return 0
-        same_place = abs(step - streak.step) <= 2 * self._pace
+        same_place = abs(step - streak.step) <= 2 * self._steps_per_beat
         self._streaks[kind] = _Streak(streak.count + 1 if same_place else 1, step, now)
         return self._streaks[kind].count
 
     def fail_to_start(self, started: float, now: float, cause: Cause, why: str) -> Outcome | None:
         """A worker was lost before it could train, and no other trains either."""
         # A GPU that torch cannot use, time after time, points at the job's torch or at all nodes.
-        counts = cause in (*OWN_DOING, "faulty")
+        counts = cause in (*JOBS_FAULT, "faulty")
         if counts and self.repeats("start", started, now) >= TRIES_TO_START:
             return _give_up(cause, f"workers failed to start {TRIES_TO_START} times", why)
         return None
 
-    def stick(self, since: float, now: float, why: str) -> Outcome | None:
+    def count_stuck(self, since: float, now: float, why: str) -> Outcome | None:
         """A sample that hangs its worker would otherwise hang each of them in turn."""
         if self.repeats("stuck", since, now) >= TRIES_AT_ONE_STEP:
             what = f"a worker was stuck {TRIES_AT_ONE_STEP} times at about step {self.step or 0}"
@@ -107,7 +107,7 @@ class FailurePolicy:
         of_a_node = cause in ("faulty", "node")
         if of_a_node and self.repeats("node", now, now) >= TRIES_ON_FAULTY_NODES:
             return _give_up(cause, f"all workers were lost {TRIES_ON_FAULTY_NODES} {place}", why)
-        if cause not in OWN_DOING:
+        if cause not in JOBS_FAULT:
             return None
         self._crashes += 1
         if self.repeats("crash", now, now) >= TRIES_AT_ONE_STEP:

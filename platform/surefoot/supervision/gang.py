@@ -12,7 +12,7 @@ from fsspec.utils import get_protocol
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.supervision import ranks
-from surefoot.supervision.actions import OWN_DOING, Cause, Outcome
+from surefoot.supervision.actions import JOBS_FAULT, Cause, Outcome
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
 from surefoot.supervision.roster import Status, WorkerRecord
 
@@ -20,7 +20,7 @@ MAX_RESTARTS = 5  # after crashes; a run of _HEALTHY seconds starts the count ag
 _MAX_CRASHES, _HEALTHY = 20, 3600.0
 _GRACE_VARIABLE, _GRACE, _CANCEL_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30", 5.0
 _CANCEL_PATIENCE = 20.0
-_CULPRIT_PATIENCE = 10.0  # for a failing rank to say why, once a peer has lost contact with it
+_FIRST_ERROR_PATIENCE = 10.0  # for a failing rank to say why, once a peer has lost contact with it
 _SETTLE = 3.0  # without a new arrival, before the job grows
 _STRAGGLER_PATIENCE = 60.0  # for workers that are starting, once enough are ready
 _BETWEEN_GROWTHS = 60.0
@@ -89,7 +89,7 @@ class Gang(Machine):
     def _lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None:
         self.roster.lose(now, worker, cause, why)
         generation, member = self.generation, worker in self.members
-        at_fault = cause in (*OWN_DOING, "faulty") and not generation.lost
+        at_fault = cause in (*JOBS_FAULT, "faulty") and not generation.lost
         if at_fault and (member or not self.members):
             summary, _, details = why.partition("\n")
             if outcome := self._count_crash(now, f"Worker {worker.id}: {summary}", details):
@@ -159,7 +159,7 @@ class Gang(Machine):
         generation = self.generation
         waiting = [member for member in self.members if member.id not in generation.prepared]
         if self._interruption():
-            self._disband(now)
+            self._end_generation(now)
         elif not waiting:
             self._spawn(now)
         elif now - generation.since >= _STORAGE_PATIENCE:
@@ -179,11 +179,11 @@ class Gang(Machine):
             self.roster.send(member, m.Spawn(generation.number, common | places[member.id]))
         names = ", ".join(member.id for member in self.members)
         text = f"Started the script with a world size of {size}. In order of rank: {names}."
-        self.roster.tell("script_started", text, workers=size)
+        self.roster.emit("script_started", text, workers=size)
         if not self._shared and not self._warned and len(ranks.by_node(self.members)) > 1:
             self._warned = True
             text = "The storage is an object store, so only files written on rank 0's node last."
-            self.roster.tell("warning", text)
+            self.roster.emit("warning", text)
         generation.spawned, self.failures.has_stepped = now, True
         self._enter(now, "running")
 
@@ -210,7 +210,7 @@ class Gang(Machine):
             self._halt(now, why)
         elif generation.failed is not None:
             known = any(ranks.has_failed(e) and not ranks.lost_contact(e) for e in exits)
-            if ended or known or now - generation.failed >= _CULPRIT_PATIENCE:
+            if ended or known or now - generation.failed >= _FIRST_ERROR_PATIENCE:
                 generation.why = "failure"
                 self._halt(now, "a rank has failed")
         elif not exits and self._should_grow(now):
@@ -228,7 +228,7 @@ class Gang(Machine):
         return settled or now - min(arrivals) >= _STRAGGLER_PATIENCE
 
     def _halt(self, now: float, why: str) -> None:
-        self.roster.tell("script_stopping", f"Stopping the script, as {why}.")
+        self.roster.emit("script_stopping", f"Stopping the script, as {why}.")
         self._enter(now, "halting")
         self._signal(self._grace)
         self._await_exits(now)
@@ -252,7 +252,7 @@ class Gang(Machine):
             return
         if killed := [name for name, exit in generation.exits.items() if exit.killed]:
             text = f"The script on {', '.join(killed)} outlasted its grace, and was killed."
-            self.roster.tell("warning", text)
+            self.roster.emit("warning", text)
         # A loss or a notice explains any error, and one of the script's own will come again.
         disturbed = generation.lost or any(map(self.roster.under_notice, self.members))
         if generation.why == "failure" and not disturbed:
@@ -260,7 +260,7 @@ class Gang(Machine):
         if generation.outcome or self.roster.orders.stop or not self._shared:
             self._collect(now)
         else:
-            self._disband(now)
+            self._end_generation(now)
 
     def _judge(self, now: float) -> Outcome | None:
         exits = {rank: self.generation.exits[w.id] for rank, w in enumerate(self.members)}
@@ -269,7 +269,7 @@ class Gang(Machine):
         summary = ranks.describe(rank, worker, exit)
         if not ranks.crashed(exit):
             return Outcome("failed", summary, error=exit.output or summary)
-        self.roster.tell("script_crashed", summary, worker, status=exit.status)
+        self.roster.emit("script_crashed", summary, worker, status=exit.status)
         return self._count_crash(now, summary, exit.output)
 
     def _collect(self, now: float) -> None:
@@ -283,9 +283,9 @@ class Gang(Machine):
         succeeded = outcome is not None and outcome.phase == "succeeded"
         if not leader.present:
             generation.outcome = None if succeeded else outcome  # no success without its files
-            self._disband(now)
+            self._end_generation(now)
         elif collected and not (collected.problem and (succeeded or not self._can_forgo_files())):
-            self._disband(now)
+            self._end_generation(now)
         elif now - generation.since >= _STORAGE_PATIENCE:
             why = "The files in SUREFOOT_CHECKPOINT_DIR could not be stored in an hour."
             failure = Outcome("failed", why, error=why)
@@ -298,7 +298,7 @@ class Gang(Machine):
         """A shared folder lasts whether or not it is published, and a failure should be told."""
         return self._shared or self.generation.outcome is not None
 
-    def _disband(self, now: float) -> None:
+    def _end_generation(self, now: float) -> None:
         for member in self.members:
             if member.present:
                 member.status = Status.READY

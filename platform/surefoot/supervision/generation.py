@@ -9,12 +9,12 @@ class Generation:
     began: float
     arrived: set[str] = field(default_factory=set)
     stepped: bool = False
-    spoiled: bool = False  # it lost a member, or a connection
+    broken: bool = False  # it lost a member, or a connection
     park_sent: bool = False
     parked: dict[str, int] = field(default_factory=dict)  # the step that each waits before
     save_sent: float | None = None
     saved: bool | None = None
     probe_sent: float | None = None
-    jammed: bool = False  # it was probed because nothing moved, and not after an error
+    stalled: bool = False  # it was probed because nothing moved, and not after an error
     blocked: set[str] = field(default_factory=set)  # in a transfer, by their own answer
     reached: dict[str, frozenset[str]] = field(default_factory=dict)

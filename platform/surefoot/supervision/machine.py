@@ -41,7 +41,7 @@ class Machine(ABC):
         elif isinstance(message, m.Notice) and not self.roster.under_notice(worker):
             worker.noticed = True
             text = f"Worker {name} was sent SIGTERM, and will leave."
-            self.roster.tell("drain", text, name, node=worker.node)
+            self.roster.emit("drain", text, name, node=worker.node)
         self._hear(now, worker, message)
 
     def exited(self, now: float, name: str, cause: Cause, why: str) -> None:

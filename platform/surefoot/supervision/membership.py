@@ -1,6 +1,6 @@
 """Who trains: the state machine that numbers the generations of a job's group.
 
-A member leaves a generation only for the next one, or for good. Newcomers are added, and healthy
+A member leaves a generation only for the next one, or for good. Joiners are added, and healthy
 members removed, only while all members are parked at one step boundary.
 """
 
@@ -21,7 +21,7 @@ class Membership(Recovery):
         super().__init__(launch)
         if launch.lost is not None:
             seconds, self.failures.step = launch.lost
-            self.failures.strike(-seconds)  # a supervisor's clock starts at 0
+            self.failures.interrupt(-seconds)  # a supervisor's clock starts at 0
         self._breakpoints = launch.breakpoints
         self._save_after = 0.0
         self._save_patience = self.spec.step_timeout
@@ -36,7 +36,7 @@ class Membership(Recovery):
     def _hear(self, now: float, worker: WorkerRecord, message: m.Message) -> None:
         generation = self.generation
         ours = getattr(message, "generation", None) == generation.number
-        current = ours and not generation.spoiled
+        current = ours and not generation.broken
         match message:
             case m.Beat(step=int(step)) if worker.admitted:
                 self.failures.reach(step)
@@ -79,14 +79,14 @@ class Membership(Recovery):
                 self._failed(now, worker, message)
 
     def _stepped(self, now: float, step: int) -> None:
-        self.generation.stepped, self._trouble = True, ""
+        self.generation.stepped, self._last_loss = True, ""
         self.failures.reach(step)
         if recovery := self.failures.recover(now):
             self.roster.actions.append(recovery)
         if self._resizing_since is not None:
             size, seconds = len(self.members), now - self._resizing_since
             text = f"Training on {_workers(size)}. The change and one step took {seconds:.2f} s."
-            self.roster.tell("resized", text, workers=size, seconds=seconds)
+            self.roster.emit("resized", text, workers=size, seconds=seconds)
             self._resizing_since = None
 
     def _advance(self, now: float) -> None:
@@ -99,7 +99,7 @@ class Membership(Recovery):
             self.end(now, Outcome("stopped", "Stopped without a new checkpoint."))
         if self.outcome is not None:
             return
-        self._staff(now)
+        self._match_orders(now)
         generation = self.generation
         if not self.members:
             self._found(now)
@@ -107,7 +107,7 @@ class Membership(Recovery):
             answered = len(generation.reached) == len(self.members)
             if answered or now - generation.probe_sent >= self.spec.heartbeat_timeout:
                 self._keep_those_who_reach_each_other(now)
-        elif generation.spoiled:
+        elif generation.broken:
             self._plan(now, self.members)
         elif len(generation.parked) == len(self.members):
             self._at_boundary(now)
@@ -115,7 +115,7 @@ class Membership(Recovery):
             generation.park_sent = True
             self._send_members(m.Park(generation.number))
 
-    def _staff(self, now: float) -> None:
+    def _match_orders(self, now: float) -> None:
         for worker in self.roster.excess():
             if worker.present and worker.status is not Status.MEMBER:
                 self._dismiss(now, worker, ABRUPT_GRACE)
@@ -186,7 +186,7 @@ class Membership(Recovery):
         elif generation.saved:
             for member in self.members:
                 self._dismiss(now, member, ABRUPT_GRACE)
-            self.failures.strike(now)
+            self.failures.interrupt(now)
             self._save_after = 0.0
             self._start_over(now)
         elif generation.saved is False or now - generation.save_sent >= self._save_patience:
@@ -199,13 +199,13 @@ class Membership(Recovery):
     @property
     def reason(self) -> str:
         waited_for = self.members or self.roster.present()
-        if stuck := [worker.id for worker in waited_for if worker.named]:
+        if stuck := [worker.id for worker in waited_for if worker.reported_stuck]:
             return f"Waiting for {listed(stuck)}, which has not moved; see the events."
         if not self.members:
             ready = len(self.roster.having(Status.READY))
             again = " from the last checkpoint" if self.failures.recovering else ""
             installing = self.spec.pip and any(worker.hello is None for worker in waited_for)
-            why = " Installing the packages under `pip`." if installing else self._trouble
+            why = " Installing the packages under `pip`." if installing else self._last_loss
             return f"Starting{again}: {ready} of {_workers(self._needed)} ready.{why}"
         if self._all_must_go():
             failed = " The last try failed; see the events." if self._save_after else ""

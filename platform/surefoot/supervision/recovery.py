@@ -15,7 +15,7 @@ _FAILED_GROUPS_TO_HALVE = 3
 
 
 class Recovery(Machine, ABC):
-    """A failure only spoils the generation. `Membership` then plans the next."""
+    """A failure only marks the generation as broken. `Membership` then plans the next."""
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -25,16 +25,16 @@ class Recovery(Machine, ABC):
         self._failed_groups = 0  # in a row, with no member lost and no round finished
         self._rounds = 0
         self._holder_lost: tuple[Cause, str] | None = None  # the last that held the state
-        self._trouble = ""  # the last loss, for the reason of a job that cannot start
+        self._last_loss = ""  # the last loss, for the reason of a job that cannot start
 
     def _plan(self, now: float, members: list[WorkerRecord]) -> None:
         self.generation = Generation(self.generation.number + 1, now)
         self.members, self.breakpoint = list(members), None
         for member in members:
             if member.status is not Status.MEMBER:
-                member.status, member.ticked = Status.MEMBER, now
-        names, pace = tuple(w.id for w in members), self.deadlines.beat_every(len(members))
-        self._send_members(m.Regroup(self.generation.number, names, pace))
+                member.status, member.progressed = Status.MEMBER, now
+        names, beat_every = tuple(w.id for w in members), self.deadlines.beat_every(len(members))
+        self._send_members(m.Regroup(self.generation.number, names, beat_every))
 
     def _send_members(self, message: m.Message) -> None:
         for member in self.members:
@@ -46,14 +46,12 @@ class Recovery(Machine, ABC):
         elif failure.blame in ("node", "gpu"):
             cause: Cause = "node" if failure.joining and failure.blame == "node" else "faulty"
             self._lose(now, worker, cause, f"{failure.summary}\n{failure.traceback}")
-        elif (
-            failure.joining and self.failures.has_stepped and not self._founds_in_vain(now, worker)
-        ):
+        elif failure.joining and self.failures.has_stepped and not self._cannot_start(now, worker):
             self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
         else:
             self.end(now, Outcome("failed", failure.summary, error=failure.traceback))
 
-    def _founds_in_vain(self, now: float, worker: WorkerRecord) -> bool:
+    def _cannot_start(self, now: float, worker: WorkerRecord) -> bool:
         """The script has got further before, so an error in its set-up is worth a few tries."""
         return (
             worker is self.founder
@@ -63,18 +61,18 @@ class Recovery(Machine, ABC):
     def _lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None:
         member, failures = worker.status is Status.MEMBER, self.failures
         self.roster.lose(now, worker, cause, why)
-        self._trouble = f" {worker.id} was lost: {why.splitlines()[0]}"
+        self._last_loss = f" {worker.id} was lost: {why.splitlines()[0]}"
         outcome = None
         if member:
             self.members.remove(worker)
-            since = {"stuck": worker.ticked, "silent": worker.heard}.get(cause, now)
-            failures.strike(since, worker.id)
-            self.generation.spoiled, self.generation.probe_sent = True, None
+            since = {"stuck": worker.progressed, "silent": worker.heard}.get(cause, now)
+            failures.interrupt(since, worker.id)
+            self.generation.broken, self.generation.probe_sent = True, None
             self._broken_at, self._failed_groups = None, 0
             if worker.admitted or worker is self.founder or not self.members:
                 self._holder_lost = cause, why
             if cause == "stuck":
-                outcome = failures.stick(worker.ticked, now, why)
+                outcome = failures.count_stuck(worker.progressed, now, why)
         elif not self.members:
             outcome = failures.fail_to_start(worker.started, now, cause, why)
         if outcome:
@@ -91,7 +89,7 @@ class Recovery(Machine, ABC):
             self._start_over(now)
 
     def _start_over(self, now: float) -> None:
-        """Go back to the checkpoint. Newcomers may have replayed past it, so they go too."""
+        """Go back to the checkpoint. Joiners may have replayed past it, so they go too."""
         for worker in self.roster.present():
             if worker.hello is not None:
                 self.roster.dismiss(now, worker, "restart", ABRUPT_GRACE)
@@ -108,22 +106,23 @@ class Recovery(Machine, ABC):
                 continue
             suspect = broken_at is not None and worker.status is Status.MEMBER
             if why := deadlines.silent(now, worker):
-                self._lose(now, worker, self._judge_silence(now, worker), why)
+                self._lose(now, worker, self._cause_of_silence(now, worker), why)
             elif suspect and deadlines.cut_off(worker, broken_at or 0, len(self.members)):
                 self._lose(now, worker, "node", "its connections broke and its heartbeats stopped.")
             elif verdict := deadlines.blocked(worker, generation.number, generation.began):
                 self._lose(now, worker, *verdict)
-            elif not worker.named and deadlines.looks_stuck(worker):
-                worker.named, stack = True, worker.beat.stack
-                text = f"Worker {worker.id} has not moved for {now - worker.ticked:.0f} s.\n{stack}"
-                self.roster.tell("worker_stuck", text, worker.id, stack=stack)
-        if not generation.spoiled and deadlines.jammed(
+            elif not worker.reported_stuck and deadlines.looks_stuck(worker):
+                worker.reported_stuck, stack = True, worker.beat.stack
+                seconds = now - worker.progressed
+                text = f"Worker {worker.id} has not moved for {seconds:.0f} s.\n{stack}"
+                self.roster.emit("worker_stuck", text, worker.id, stack=stack)
+        if not generation.broken and deadlines.stalled(
             self.members, generation.number, generation.stepped
         ):
-            generation.jammed = True
-            self._fail_group(now, since=max(member.ticked for member in self.members))
+            generation.stalled = True
+            self._fail_group(now, since=max(member.progressed for member in self.members))
 
-    def _judge_silence(self, now: float, worker: WorkerRecord) -> Cause:
+    def _cause_of_silence(self, now: float, worker: WorkerRecord) -> Cause:
         """Silence that comes back at the same step is the script's, and not a machine's."""
         if worker.hello is None:
             return "node"
@@ -137,26 +136,26 @@ class Recovery(Machine, ABC):
             f"interpreter. Workers may now be silent for {self.deadlines.heartbeat_limit:g} s; "
             "raise heartbeat_timeout to allow that from the start."
         )
-        self.roster.tell("warning", text, worker.id)
+        self.roster.emit("warning", text, worker.id)
         return "silent"
 
     def _fail_group(self, now: float, since: float, error: str = "") -> None:
         """A first error most likely means a death, which will show by itself."""
         generation, names = self.generation, [member.id for member in self.members]
-        self.failures.strike(since)
+        self.failures.interrupt(since)
         self._failed_groups += 1
-        generation.spoiled = True
-        if generation.jammed or self._failed_groups > 1:
+        generation.broken = True
+        if generation.stalled or self._failed_groups > 1:
             generation.probe_sent = now
-            what = f"stood still for {now - since:.0f} s" if generation.jammed else "failed again"
+            what = f"stood still for {now - since:.0f} s" if generation.stalled else "failed again"
             text = f"A transfer between {listed(names)} {what}. Checking who can reach whom."
-            self.roster.tell("warning", f"{text}\n{error}".rstrip())
+            self.roster.emit("warning", f"{text}\n{error}".rstrip())
             self._send_members(m.Probe(generation.number, tuple(names)))
 
     def _keep_those_who_reach_each_other(self, now: float) -> None:
         kept = largest_clique(self.members, self.generation.reached, self.generation.blocked)
         if len(kept) == len(self.members):
-            if self.generation.jammed:  # the transfer may only have been slow
+            if self.generation.stalled:  # the transfer may only have been slow
                 self.deadlines.allow_longer_transfers()
             if self._failed_groups >= _FAILED_GROUPS_TO_HALVE:
                 kept = kept[: (len(kept) + 1) // 2]  # every pair works, and the whole does not

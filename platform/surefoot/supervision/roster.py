@@ -8,9 +8,9 @@ from itertools import count
 
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Orders, WorkerInfo, WorkerState
-from surefoot.supervision.actions import OWN_DOING, Action, Cause, Kill, Send, Start, Tell
+from surefoot.supervision.actions import JOBS_FAULT, Action, Cause, Emit, Kill, Send, Start
 
-_KILL_GRACE = 5.0  # seconds to wait for word of a death, which a lost node never sends
+_KILL_GRACE = 5.0  # seconds to wait for news of a death, which a lost node never sends
 _AVOID_FOR, _AVOID_AT_MOST = 30.0, 1800.0
 _FAILURE_MEMORY = 3600.0
 _CRASHES_TO_AVOID, _CRASH_MEMORY = 3, 600.0
@@ -40,9 +40,9 @@ class WorkerRecord:
     hello: m.Hello | None = None
     beat: m.Beat = field(default_factory=m.Beat)
     heard: float = 0.0
-    ticked: float = 0.0  # when its beats last showed progress
-    stirred: float = -math.inf  # when its stack last changed
-    named: bool = False  # as stuck, in this stall
+    progressed: float = 0.0  # when its beats last showed progress
+    stack_changed: float = -math.inf  # when its stack last changed
+    reported_stuck: bool = False  # in this stall
     admitted: bool = False
     noticed: bool = False  # it has asked to leave
     deadline: float = 0.0  # for its exit
@@ -57,8 +57,8 @@ class _Node:
     failures: list[float] = field(default_factory=list)
     avoided: int = 0  # times, since it last went `_FAILURE_MEMORY` without a failure
     avoid_until: float = 0.0
-    false_starts: int = 0  # in a row
-    false_start_at: float = -math.inf
+    failed_starts: int = 0  # in a row
+    failed_start_at: float = -math.inf
     start_after: float = 0.0
 
 
@@ -86,14 +86,14 @@ class Roster:
         for node in sorted(orders.draining - self.orders.draining):
             if here := [worker.id for worker in self.present() if worker.node == node]:
                 message = f"Node {node[:12]} is draining, so {', '.join(here)} will leave."
-                self.tell("drain", message, here[0], node=node)
+                self.emit("drain", message, here[0], node=node)
         self.orders = orders
 
     def send(self, worker: WorkerRecord, message: m.Message) -> None:
         self.actions.append(Send(worker.id, message))
 
-    def tell(self, kind: str, message: str, worker: str | None = None, **data: object) -> None:
-        self.actions.append(Tell(kind, message, worker, data))
+    def emit(self, kind: str, message: str, worker: str | None = None, **data: object) -> None:
+        self.actions.append(Emit(kind, message, worker, data))
 
     def under_notice(self, worker: WorkerRecord) -> bool:
         return worker.noticed or worker.node in self.orders.draining
@@ -119,19 +119,19 @@ class Roster:
                     self.actions.append(Start(worker.id, node))
 
     def greet(self, now: float, worker: WorkerRecord, hello: m.Hello) -> None:
-        worker.hello, worker.heard, worker.ticked = hello, now, now
+        worker.hello, worker.heard, worker.progressed = hello, now, now
         gpu = f", {'logical ' * hello.logical}GPU {hello.gpu}"
         where = f"node {worker.node[:12]}" + ("" if hello.gpu is None else gpu)
         message = f"Worker {worker.id} started on {where}, as process {hello.pid}."
-        self.tell("worker_started", message, worker.id, node=worker.node)
+        self.emit("worker_started", message, worker.id, node=worker.node)
         if hello.logical and not self.logical_gpus:
             self.logical_gpus = True
-            self.tell("warning", LOGICAL_GPUS, worker.id, node=worker.node)
+            self.emit("warning", LOGICAL_GPUS, worker.id, node=worker.node)
 
     def admit(self, worker: WorkerRecord) -> None:
         worker.admitted = True
-        self._nodes[worker.node].false_starts = 0
-        self.tell("worker_joined", f"Worker {worker.id} joined.", worker.id, node=worker.node)
+        self._nodes[worker.node].failed_starts = 0
+        self.emit("worker_joined", f"Worker {worker.id} joined.", worker.id, node=worker.node)
 
     def dismiss(self, now: float, worker: WorkerRecord, cause: str, grace: float) -> None:
         """Ask a worker to exit, and kill it if it has not after `grace`."""
@@ -148,11 +148,11 @@ class Roster:
             "finished": "the job finished",
         }[cause]
         message = f"Worker {worker.id} left, as {why}."
-        self._tell_of_exit("worker_left", message, worker, cause)
+        self._emit_exit("worker_left", message, worker, cause)
 
-    def _tell_of_exit(self, kind: str, message: str, worker: WorkerRecord, cause: str) -> None:
+    def _emit_exit(self, kind: str, message: str, worker: WorkerRecord, cause: str) -> None:
         spent = worker.beat.seconds
-        self.tell(kind, message, worker.id, node=worker.node, cause=cause, spent=spent)
+        self.emit(kind, message, worker.id, node=worker.node, cause=cause, spent=spent)
 
     def kill(self, now: float, worker: WorkerRecord) -> None:
         worker.status, worker.deadline = Status.KILLED, now + _KILL_GRACE
@@ -160,7 +160,7 @@ class Roster:
 
     def lose(self, now: float, worker: WorkerRecord, cause: Cause, why: str) -> None:
         message = f"Worker {worker.id} on node {worker.node[:12]} was lost: {why}"
-        self._tell_of_exit("worker_lost", message, worker, cause)
+        self._emit_exit("worker_lost", message, worker, cause)
         self.kill(now, worker)
         node = self._nodes[worker.node]
         since = now - max(node.failures, default=-math.inf)
@@ -168,12 +168,12 @@ class Roster:
             node.avoided = 0
         if since >= _ONE_INCIDENT:
             node.failures = [*(then for then in node.failures if now - then < _CRASH_MEMORY), now]
-        if cause not in OWN_DOING or len(node.failures) >= _CRASHES_TO_AVOID:
+        if cause not in JOBS_FAULT or len(node.failures) >= _CRASHES_TO_AVOID:
             self.avoid(now, worker.node)
         # Workers that started together and failed together count once.
-        if (not worker.admitted or cause == "refused") and worker.started >= node.false_start_at:
-            backoff = min(2 ** min(node.false_starts, 10) - 1, _LONGEST_BACKOFF)
-            node.false_starts, node.false_start_at = node.false_starts + 1, now
+        if (not worker.admitted or cause == "refused") and worker.started >= node.failed_start_at:
+            backoff = min(2 ** min(node.failed_starts, 10) - 1, _LONGEST_BACKOFF)
+            node.failed_starts, node.failed_start_at = node.failed_starts + 1, now
             node.start_after = max(node.start_after, now + backoff)
 
     def avoid(self, now: float, name: str) -> None:

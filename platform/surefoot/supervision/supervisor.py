@@ -6,7 +6,7 @@ from typing import Protocol
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint, Orders, Report
 from surefoot.storage import STORAGE_SILENCE, NotShared
-from surefoot.supervision.actions import Cause, Kill, Outcome, Send, Start, Tell
+from surefoot.supervision.actions import Cause, Emit, Kill, Outcome, Send, Start
 from surefoot.supervision.backlog import Backlog
 from surefoot.supervision.committer import Committer, Result, Superseded, Unshared
 from surefoot.supervision.gang import Gang
@@ -121,7 +121,7 @@ class Supervisor:
             if worker is not None and worker.status is not Status.KILLED:
                 self.machine.hear(now, name, message)
                 self._handle(name, message)
-            elif isinstance(message, m.Records):  # an evicted worker's last words, and no more
+            elif isinstance(message, m.Records):  # an evicted worker's last lines, and no more
                 for record in message.items:
                     if isinstance(record, LogLine):
                         self._backlog.add(record)
@@ -184,7 +184,7 @@ class Supervisor:
                 f"A step has {useful} micro-batches, so only that many of the {most} workers asked "
                 "for can be used. Lower micro_batch_size, or raise batch_size."
             )
-            self._tell(Tell("warning", text))
+            self._emit(Emit("warning", text))
         self._useful_workers = useful
 
     def _publish(self, published: m.Published) -> None:
@@ -199,10 +199,10 @@ class Supervisor:
     def _note_restore(self, restored: m.Restored) -> None:
         self._restored = restored
         for problem in restored.invalid:
-            self._tell(Tell("checkpoint_invalid", f"A checkpoint was passed over: {problem}."))
+            self._emit(Emit("checkpoint_invalid", f"A checkpoint was passed over: {problem}."))
         if restored.checkpoint is not None:
             text = f"Resuming from the checkpoint at step {restored.step}."
-            self._tell(Tell("resumed", text, data={"checkpoint": restored.checkpoint}))
+            self._emit(Emit("resumed", text, data={"checkpoint": restored.checkpoint}))
 
     def _after_storing(self, result: Result) -> None:
         if isinstance(result, Unshared):
@@ -222,14 +222,14 @@ class Supervisor:
         if isinstance(result, m.NotSaved):
             asked = result.asked
             if result.name:
-                self._committer.tidy(result.name)
+                self._committer.remove_unfinished(result.name)
             if not self._storage_failing or asked is not None:
                 text = f"No checkpoint was saved, and the last one stays: {result.reason}."
-                self._tell(Tell("storage_failed", text))
+                self._emit(Emit("storage_failed", text))
         else:
             manifest, asked = result.saved.manifest, result.saved.asked
             if self._storage_failing:
-                self._tell(Tell("storage_recovered", "Checkpoints are being saved again."))
+                self._emit(Emit("storage_recovered", "Checkpoints are being saved again."))
             self.machine.failures.checkpoint(manifest.step)
             data = {"name": manifest.name, "bytes": manifest.size, "seconds": result.saved.seconds}
             text = f"Saved a checkpoint at step {manifest.step} ({manifest.reason})."
@@ -252,8 +252,8 @@ class Supervisor:
                     self._fleet.start(action.worker, action.node)
                 case Kill():
                     self._fleet.kill(action.worker)
-                case Tell():
-                    self._tell(action)
+                case Emit():
+                    self._emit(action)
                 case Send(message=m.Begin(founder=founder)):
                     if founder:  # what was recorded after the checkpoint will be done again
                         self._entries.clear()
@@ -263,6 +263,8 @@ class Supervisor:
                 case Send():
                     self._fleet.send(action.worker, action.message)
 
-    def _tell(self, tell: Tell) -> None:
+    def _emit(self, event: Emit) -> None:
         step = self.machine.failures.step
-        self._backlog.add(Event(time.time(), tell.kind, tell.message, tell.worker, step, tell.data))
+        self._backlog.add(
+            Event(time.time(), event.kind, event.message, event.worker, step, event.data)
+        )

@@ -151,9 +151,8 @@ class Steps:
             try:
                 with self._counting_step(batch) as losses, scaling.step(batch):
                     yield Step(session, batch, scaling, losses)
-                self._report(
-                    scaling
-                )  # after a `break`, only once that has proved to be no exception
+                # After a `break`, this waits until that has proved to be no exception.
+                self._report(scaling)
             finally:
                 session.after_step(batch, scaling)
             if first:
