@@ -1,6 +1,7 @@
 """`run.output_dir` through the leader's death and faults of the storage."""
 
 import json
+import shutil
 
 import pytest
 
@@ -104,6 +105,20 @@ def test_a_resumed_job_does_not_go_on_without_its_files(tmp_path):
         (tmp_path / "away").rename(blob)
         job.succeed()
     assert "The storage cannot be read" in job.events("worker_lost")[0].message
+    assert_whole(job)
+
+
+def test_files_written_while_the_mount_is_lost_are_stored_once_it_is_back(tmp_path):
+    mounted, away = tmp_path / "storage", tmp_path / "away"
+    with Job(tmp_path, text(), 1, [3, 5]) as job:
+        job.run_to(3)
+        job.until(lambda _: catalog.list_artifacts(job.storage))
+        mounted.rename(away)
+        job.run_to(5)
+        job.until(lambda _: job.events("storage_failed") or len(job.storage.names("blobs")) == 2)
+        shutil.rmtree(mounted, ignore_errors=True)
+        away.rename(mounted)
+        job.succeed()
     assert_whole(job)
 
 

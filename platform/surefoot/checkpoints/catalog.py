@@ -83,6 +83,11 @@ def is_present(job: Storage) -> bool:
     return job.exists(CODE) or job.exists(INPUTS)
 
 
+def require_present(job: Storage) -> None:
+    if not is_present(job):
+        raise FileNotFoundError(f"the job's files are no longer at {job.url}")
+
+
 def last_attempt(job: Storage, *, ignoring: str) -> int:
     """The highest attempt number in use, or 0. `ignoring` is the caller's own claim.
 

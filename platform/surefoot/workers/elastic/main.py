@@ -11,7 +11,7 @@ import torch
 
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import MetricPoint
-from surefoot.storage import STORAGE_SILENCE, Storage
+from surefoot.storage import Storage
 from surefoot.training import devices
 from surefoot.training.config import Config
 from surefoot.training.run import hosting
@@ -22,6 +22,8 @@ from surefoot.workers.elastic.start_state import StartState, find_start_state
 from surefoot.workers.elastic.worker_session import WorkerSession
 from surefoot.workers.script import run_script
 from surefoot.workers.worker import Worker
+
+_LAST_UPLOAD = 2.0  # seconds for a leader that leaves; its successor has the files too
 
 
 def train(worker: Worker) -> None:
@@ -38,7 +40,7 @@ def train(worker: Worker) -> None:
         if session.leader.leading:  # its files may show what went wrong
             with suppress(OSError):
                 session.files.sync_alone()
-            session.files.publisher.finish(min(STORAGE_SILENCE, spec.heartbeat_timeout))
+            session.files.publisher.finish(spec.step_timeout)
         raise
 
 
@@ -62,8 +64,8 @@ def _open_session(worker: Worker) -> WorkerSession:
     group = ElasticGroup(worker.progress, network, launch, founder)
     session = WorkerSession(launch, config, group, worker.progress, channel)
     worker.heartbeat.more_usage = partial(_usage, session, config.device)
-    for background in (session.checkpointer.writer, session.files.publisher):
-        worker.before_exit.append(partial(background.finish, spec.step_timeout))
+    worker.before_exit.append(partial(session.checkpointer.writer.finish, spec.step_timeout))
+    worker.before_exit.append(partial(session.files.publisher.finish, _LAST_UPLOAD))
     if founder:
         session.joining.found(_start_state(worker, session))
     return session

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from surefoot.checkpoints import catalog
 from surefoot.protocol import messages as m
 from surefoot.storage import STORAGE_SILENCE, Storage
-from surefoot.workers.elastic.blobs import Listing
+from surefoot.workers.elastic.blobs import Blob, Listing
 from surefoot.workers.elastic.stamps import Stamper
 from surefoot.workers.elastic.time_budget import TimeBudget
 from surefoot.workers.supervisor_channel import SupervisorChannel
@@ -61,14 +62,24 @@ class Publisher:
             listed = {it.blob for it in published.artifacts.values()} if published else set()
             for blob in listing.blobs.values():
                 if not blob.stored and blob.artifact.blob not in listed:
-                    with warning_if_silent(warn), self._job.create(blob.artifact.location) as file:
-                        file.writelines(blob.read())
+                    with warning_if_silent(warn):
+                        self._upload(blob)
                 blob.stored = True
         with self._changed:
             if self._wanted is not None and self._wanted[0] is listing:
                 self._channel.send(m.Published(self._wanted[1], listing.artifacts))
                 self._wanted, self._failing = None, False
                 self._changed.notify_all()
+
+    def _upload(self, blob: Blob) -> None:
+        """A mount that is lost takes every write, and has none of them once it is back."""
+        job, location = self._job, blob.artifact.location
+        catalog.require_present(job)
+        with job.create(location) as file:
+            file.writelines(blob.read())
+        catalog.require_present(job)
+        if not job.exists(location):
+            raise FileNotFoundError(f"{location} was written, and is not there")
 
     def _serve(self) -> None:
         budget = TimeBudget()

@@ -44,11 +44,11 @@ def find_start_state(
         else:
             passed_over = (*invalid, *_half_written(job, found.name))
             if invalid:
-                _check_present(job)
+                catalog.require_present(job)
             return replace(
                 start, checkpoint=found.name, invalid=passed_over, metrics=json.loads(metrics)
             )
-    _check_present(job)
+    catalog.require_present(job)
     if invalid:
         raise TrainingError(
             f"None of the job's checkpoints is valid: {'; '.join(invalid)}. It will not start "
@@ -71,11 +71,6 @@ def _half_written(job: Storage, after: str) -> tuple[str, ...]:
     names = [name for name in catalog.unfinished(job) if name > after]
     more = f", nor were {len(names) - 1} before it" if len(names) > 1 else ""
     return (f"checkpoints/{names[-1]} was never finished{more}",) if names else ()
-
-
-def _check_present(job: Storage) -> None:
-    if not catalog.is_present(job):
-        raise FileNotFoundError(f"the job's files are no longer at {job.url}")
 
 
 def _read(
