@@ -11,7 +11,7 @@ import pytest
 from surefoot.checkpoints import catalog
 from tests.support import mlp
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]  # a test may start cold nodes
 
 EVERY_TWO = {"every_steps": 2, "keep": 5}
 

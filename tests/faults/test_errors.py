@@ -7,7 +7,7 @@ import pytest
 from surefoot.workers.capture import BURST, RATE
 from tests.support import mlp
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]  # a test may start cold nodes
 
 
 def test_a_crash_at_one_step_is_tried_three_times(spread):

@@ -11,7 +11,7 @@ from surefoot_harness.ray_cluster import alive
 from surefoot_harness.waiting import until
 from tests.support import mlp
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]  # a test may start cold nodes
 
 HEARTBEAT = 3
 # Before step 4 a test may write a node's name into MARKS/cut.

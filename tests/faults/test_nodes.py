@@ -8,7 +8,7 @@ from tests.support import mlp
 from tests.support.jobs import FAULTS
 from tests.support.paced import PacedJob
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]  # a test may start cold nodes
 
 ONE_PER_NODE = {"cpu": 1, "gpu": 1}
 

@@ -74,6 +74,10 @@ class LocalRunner:
             self.orders = replace(self.orders, acked=self.orders.acked + len(report.records))
             if report.phase in FINAL or condition(report):
                 return report
+            if not all(worker.pid for worker in report.workers):
+                # The supervisor has its own limit for that. A node's first worker must wait for
+                # torch to load, which takes minutes on a very busy machine.
+                started = time.monotonic()
             if self._patience is not None and time.monotonic() - started > self._patience:
                 raise TimeoutError(f"Still waiting at step {report.step}: {report.reason}")
 
