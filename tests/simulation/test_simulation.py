@@ -52,6 +52,14 @@ def test_the_source_dies_at_each_point_of_a_state_transfer():
     assert rolled_back[True] and rolled_back[False]  # before a joiner had the state, and after
 
 
+def test_a_connection_breaks_at_each_of_the_last_points_before_members_park():
+    """Some are then parked, while another has yet to commit the round before."""
+    strikes = {100: "grow"}
+    names = [what for _, what in run(0, mode="exact", workers=2, strikes=strikes).points]
+    for point in range(names.index("sends Parked") - 8, names.index("sends Parked")):
+        assert run(0, mode="exact", workers=2, strikes={**strikes, point: "cut"}).seen["succeeded"]
+
+
 @pytest.mark.slow
 def test_a_worker_dies_at_each_point_of_a_job():
     """After every other one the leader dies too, a few points later."""
