@@ -82,7 +82,7 @@ class Group:
     def _fail(self, work):
         """What it was to fill holds rubbish, and gets more of that later."""
         if work.output is not None and work.output.is_floating_point() and not work.done():
-            spoil = partial(work.output.detach().fill_, torch.nan)
+            spoil = partial(work.output.fill_, torch.nan)
             spoil()
             self.world.scheduler.after(self.world.random.uniform(0, 0.5), spoil)
         if self.world.transport_raises or work.member.cut:  # NCCL would wait for ever

@@ -56,8 +56,19 @@ def test_a_connection_breaks_at_each_of_the_last_points_before_members_park():
     """Some are then parked, while another has yet to commit the round before."""
     strikes = {100: "grow"}
     names = [what for _, what in run(0, mode="exact", workers=2, strikes=strikes).points]
-    for point in range(names.index("sends Parked") - 8, names.index("sends Parked")):
-        assert run(0, mode="exact", workers=2, strikes={**strikes, point: "cut"}).seen["succeeded"]
+    parked = names.index("sends Parked", 100)
+    for point in range(parked - 8, parked):
+        world = run(0, mode="exact", workers=2, strikes={**strikes, point: "cut"})
+        assert world.seen["succeeded"] and not any("stood still" in line for line in world.story)
+
+
+def test_an_abandoned_all_reduce_cannot_write_to_the_next_try():
+    """The group comes back at the same size, for which its old buckets would fit."""
+    names = [what for _, what in run(0, mode="default", workers=2, strikes={}).points]
+    points = [point for point, what in enumerate(names) if what == "starts all-reduce"]
+    assert len(points) >= 6
+    for point in points:
+        assert run(0, mode="default", workers=2, strikes={point: "cut"}).seen["succeeded"]
 
 
 @pytest.mark.slow
