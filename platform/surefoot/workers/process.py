@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import signal
 import subprocess
 import tempfile
@@ -42,11 +41,10 @@ def isolate() -> Path:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would map each step's tensors afresh, page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
-        libc.mallopt(trim_threshold, 512 << 20)
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
+    libc.mallopt(trim_threshold, 512 << 20)
 
 
 def end() -> NoReturn:
