@@ -11,10 +11,10 @@ opt = torch.optim.SGD(model.parameters(), lr=0.01)
 run.track(model=model, opt=opt)
 group, all_reduce, process = run._session.group, Transport.all_reduce, psutil.Process()
 
-def abort_in_mid_transfer(group, tensor):
-    pending = all_reduce(group, tensor)
+def abort_in_mid_transfer(transport, tensor):
+    pending = all_reduce(transport, tensor)
     if step.index % 2 and group.rank == step.index // 2 % 2 and once(str(step.index)):
-        group.abort()
+        transport.abort()
     return pending
 
 def memory():
