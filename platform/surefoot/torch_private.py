@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +93,18 @@ def nccl_options(timeout: timedelta) -> Any:
 def all_gather_into(group: Any, everyone: Tensor, mine: Tensor) -> Any:
     """Starts it on a process group that `torch.distributed` does not know, and returns its work."""
     return group._allgather_base(everyone, mine)
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each change in place, except through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def batches_drawn(iterator: object) -> int | None:
+    """None unless it is a `DataLoader`'s."""
+    return iterator._num_yielded if isinstance(iterator, _BaseDataLoaderIter) else None
+
+
+# Keys of a module's `__dict__`.
+MODULE_TENSORS = frozenset({"_parameters", "_buffers", "_non_persistent_buffers_set"})
+MODULE_HOOKS = frozenset(key for key in vars(nn.Module()) if "hook" in key)

@@ -1,22 +1,23 @@
 """The codec, and the stored form that every later release must open."""
 
-import json
 import math
 import shutil
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from surefoot.checkpoints import catalog, snapshot
+from surefoot.checkpoints import catalog
 from surefoot.checkpoints.codec import Encoder, Spares, UnsupportedState, pack, save_tensors, unpack
 from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.storage import Storage
 from tests.support.cases import assert_close, reference, script
-from tests.support.jobs import Job
+from tests.support.jobs import Job, run
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 
@@ -69,15 +70,12 @@ def test_anything_else_is_refused_by_its_path(value):
         pack({"a": [0, value]}, "run.state")
 
 
-def test_a_copy_is_safe_from_later_steps_and_splits_into_shards(monkeypatch):
-    monkeypatch.setattr(snapshot, "SHARD_BYTES", 100)
-    live, encoder = [torch.full((20,), float(n)) for n in range(23)], Encoder(copy=True)
-    taken = Snapshot({"all": encoder.encode(live, "all")}, encoder.tensors)
+def test_a_copy_is_safe_from_later_steps():
+    live = [torch.full((20,), float(n)) for n in range(23)]
+    taken = Snapshot.of(live, "all")
     for tensor in live:
         tensor.zero_()
-    files = {name: b"".join(pieces) for name, pieces in taken.files()}
-    assert len(files) == 13 and json.loads(files["state.json"])
-    assert [int(t[0]) for t in Snapshot.from_files(files.values()).part("all")] == list(range(23))
+    assert [int(tensor[0]) for tensor in taken.part("value")] == list(range(23))
 
 
 def test_a_copy_takes_each_spare_of_its_shape_and_type_once():
@@ -88,8 +86,7 @@ def test_a_copy_takes_each_spare_of_its_shape_and_type_once():
     second = Encoder(copy=True, spares=Spares(first.tensors))
     taken = Snapshot({"all": second.encode(live, "all")}, second.tensors)
     assert [any(new is old for old in first.tensors) for new in second.tensors] == [0, 1, 0, 0]
-    read = Snapshot.from_files(b"".join(pieces) for _, pieces in taken.files())
-    torch.testing.assert_close(read.part("all"), live, rtol=0, atol=0)
+    torch.testing.assert_close(taken.part("all"), live, rtol=0, atol=0)
 
 
 def test_a_state_that_was_read_is_freed_without_a_collection():
@@ -103,7 +100,7 @@ def test_a_state_that_was_read_is_freed_without_a_collection():
 
 def test_the_safetensors_library_can_map_a_shard(tmp_path):
     tensors = [torch.ones(3, dtype=kind) for kind in (torch.bool, torch.float16, torch.float64)]
-    (tmp_path / "shard").write_bytes(b"".join(save_tensors(tensors, first=9)))
+    (tmp_path / "shard").write_bytes(b"".join(save_tensors(dict(enumerate(tensors, 9)))))
     loaded = safetensors.torch.load_file(tmp_path / "shard")
     torch.testing.assert_close(loaded, dict(zip(["9", "10", "11"], tensors, strict=True)))
 
@@ -141,6 +138,13 @@ for epoch in range(2):
         opt.zero_grad(); F.mse_loss(outputs, y[t::5]).backward(); opt.step(); schedule.step()
         state = state.detach()
 """
+
+
+def test_a_new_job_starts_from_a_checkpoint_of_format_1(tmp_path):
+    source = SimpleNamespace(storage=Storage(str(FORMAT_1)))
+    job = run(tmp_path, script(SETUP, TRAIN), 2, source=source, start_from={"job": "old"})
+    assert job.artifact("note.txt") == b"kept"
+    assert_close(job.load(), reference(SETUP, REFERENCE))
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):

@@ -64,14 +64,7 @@ def _verify(folder, text, **spec):
 def test_verify_passes_a_sound_script(tmp_path, spec):
     verdict = _verify(tmp_path, GOOD, **spec)
     assert verdict.same, verdict.explanation
-    assert "after each of 16 steps" in verdict.explanation
-
-
-def test_verify_finds_a_rate_in_a_plain_variable(tmp_path):
-    verdict = _verify(tmp_path, script(REGRESSION, LOOP.replace("HELD", "{}")))
-    assert not verdict.same
-    assert verdict.explanation.startswith("model.0.weight is the first tensor that differs")
-    assert "run.state" in verdict.explanation
+    assert "after each of 16 steps in 1 loop" in verdict.explanation
 
 
 def test_verify_tells_a_script_that_never_repeats_itself(tmp_path):

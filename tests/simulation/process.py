@@ -11,8 +11,10 @@ import torch
 from fsspec import register_implementation
 from fsspec.implementations.memory import MemoryFileSystem
 
+from surefoot.training.variables import kinds, namespaces
 from surefoot.workers import code, main, worker
 from surefoot.workers.elastic import main as elastic
+from surefoot.workers.elastic import spot_checks
 from surefoot.workers.heartbeat import Heartbeat
 from tests.simulation import script
 from tests.simulation.network import SimulatedTransport
@@ -133,6 +135,12 @@ def simulating(world, stand_ins):
         (worker, "Heartbeat"): _Heartbeat,
         (elastic, "atexit"): at_exit,
         (elastic, "complete_writes"): nothing,
+        (spot_checks, "mute_output"): nothing,
+        # The simulated workers share all modules, and only the script's variables are their own.
+        (namespaces, "_own_modules"): lambda _: [],
+        (namespaces, "_in_project"): lambda file: file == script.__file__,
+        (namespaces, "in_library"): lambda frame: frame.f_code.co_filename != script.__file__,
+        (kinds, "_LEFT_ALONE"): (*kinds._LEFT_ALONE, "tests.simulation.process."),
         (elastic, "run_script"): lambda *_: script.train(scheduler.process.pause),
         (SimulatedStore, "access"): world.access_storage,
     }

@@ -40,7 +40,11 @@ def train(pause):
         pause("computes", run)
         return model(batch)
 
-    rate = 0.1
+    def draw():
+        pause("draws", run)
+        return model.weight.detach().repeat(50)
+
+    rate, saved, ends = 0.1, [], []
     for steps in LOOPS:
         for step in run.steps(X, batch_size=8, micro_batch_size=2, max_steps=steps, shuffle=False):
             step.log(loss=step.backward(loss_fn))
@@ -52,9 +56,13 @@ def train(pause):
                     (run.output_dir / "best").write_text(str(step.index))
                     with (run.output_dir / "log").open("a") as log:
                         log.write(f"{step.index} ")
+                    saved.append(step.index)
                     pause("has saved", run)
         assert (run.output_dir / "best").exists(), "the loop's files are missing"
         rate = run.evaluate(X, lambda batch: {"loss": model(batch)}, micro_batch_size=4)["loss"]
+        ends.append((run.once(draw)[:3], model.weight.detach().clone()))
+    assert saved == list(range(1, STEPS, 2)), "the leader's variable is not everyone's"
+    assert all(torch.equal(*pair) for pair in ends), "a replay has lacked a loop's weights"
     if run.is_leader:
         pause("is about to save", run)
         (run.output_dir / "weights").write_text(repr(model.weight.tolist()))

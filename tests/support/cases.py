@@ -167,3 +167,26 @@ def failure(folder, *parts, workers=2, **spec):
     with Job(folder, script(*parts), workers, **spec) as job:
         job.fail()
     return job
+
+
+def upset(folder, text, join, kill, pause, **spec):
+    """Succeeds through a join, the leader's death and a pause with a resume, before these steps."""
+    with Job(folder, text, 1, [join, kill, pause], exact=True, **spec) as job:
+        job.run_to(join)
+        job.resize(2)
+        job.kill(job.run_to(kill).workers[0])
+        job.run_to(pause)
+        assert job.stop().phase == "stopped", job.story()
+        job.resume(2)
+        job.succeed()
+    assert [event.data["cause"] for event in job.events("worker_lost")] == ["crashed"], job.story()
+    assert not job.events("warning"), job.story()
+    return job
+
+
+def ends_as_calm(folder, text, *stops, **spec):
+    """Returns what the script's `result()` gave."""
+    calm, job = run(folder, text, exact=True, **spec), upset(folder, text, *stops, **spec)
+    assert_close(job.load(), calm.load(), 0)
+    assert job.report.digest == calm.report.digest
+    return job.load()

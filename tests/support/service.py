@@ -89,7 +89,8 @@ class Api(ApiServer):
         for index, (path, data) in enumerate((artifacts or {}).items()):
             stored = catalog.write_file(folder, f"blobs/{name}-{index}", data)
             published[path] = catalog.Artifact(blob=f"{name}-{index}", **stored.model_dump())
-        file = catalog.write_file(folder, f"checkpoints/{name}/state.safetensors", weights)
+        file = catalog.write_file(folder, f"{catalog.SHARED}/{name}-weights", weights)
+        file = file.model_copy(update={"shared": f"{name}-weights"})
         manifest = catalog.Manifest(
             name=name,
             step=step,

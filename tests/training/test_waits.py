@@ -59,8 +59,8 @@ def test_a_step_waits_as_often_for_many_micro_batches_as_for_few(tmp_path, setup
         lines = [line.split(" ", 3) for line in job.lines()]
         counted.append(sorted((step, int(waits)) for step, waits, *_ in lines))
         for step, waits, copied, where in lines:
-            # Step 0 ends with two checks: that the state can be saved, and that all have the same.
-            assert step == "0" or int(waits) <= most + (step == "1"), where
+            # Step 0 has the spot check of new workers, and ends with a comparison of the replicas.
+            assert step == "0" or int(waits) <= most + 2 * (step == "1"), where
             assert int(copied) < 4096, where  # the first layer alone has 512 KiB
     assert counted[0] == counted[1] and len(counted[0]) == 8
 

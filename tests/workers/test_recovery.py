@@ -79,7 +79,7 @@ def test_a_worker_that_missed_a_rounds_end_keeps_the_notes_tensors_on_its_gpu(tm
     spec = {"device": "fake", "exact": True}
     job = run(tmp_path, cases.script(missing, dying), 3, **spec)
     assert {mark.name for mark in job.marks.iterdir()} == {"missed", "died"}
-    assert sum(line.startswith("computed 0") for line in job.lines()) <= 6
+    assert sum(line.startswith("computed 0") for line in job.lines()) <= 6 + 3  # spot checks
     assert job.report.digest == run(tmp_path, cases.script(MIXED), **spec).report.digest
 
 

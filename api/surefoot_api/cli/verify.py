@@ -6,7 +6,7 @@ from surefoot_api.cli.local import Overrides, SpecFile, enter_environment, read_
 
 
 def verify(spec_file: SpecFile, overrides: Overrides = None) -> None:
-    """Check here that a script ends with the same bits through a resize, a kill and a resume."""
+    """Check here that a script gives the same results through resizes, kills and resumes."""
     spec = read_spec(spec_file, overrides)
     if spec.pip:
         enter_environment(spec, spec_file.parent)

@@ -52,7 +52,8 @@ def download_checkpoint_file(
         # Only what a manifest lists is served, so the request's path never reaches storage.
         for manifest in catalog.list_checkpoints(folder):
             if manifest.name == name and path in manifest.files:
-                location, stored = f"{manifest.folder}/{path}", manifest.files[path]
+                stored = manifest.files[path]
+                location = stored.location(manifest.folder, path)
                 return _download(service, job, caller, location, stored, path)
     raise HTTPException(404, f"The job has no checkpoint {name!r} with a file {path!r}.")
 

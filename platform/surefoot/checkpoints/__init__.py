@@ -1,1 +1,1 @@
-"""The checkpoint format. Only `codec` and `shards` need torch."""
+"""The checkpoint format. Only `catalog` does without torch."""

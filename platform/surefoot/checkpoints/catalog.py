@@ -3,7 +3,9 @@
 code.zip                          the uploaded code
 inputs                            in a trial, in place of code.zip and start/: the folder with those
 checkpoints/NAME/manifest.json    written last: without it there is no checkpoint
-checkpoints/NAME/...              the files that the manifest lists
+checkpoints/NAME/...              the files that the manifest lists, unless they are in shared/
+shared/NAME-HASH                  files that later checkpoints may list too; NAME is the first's
+spot_checks/NAME                  what the step after that checkpoint computed first
 attempts/NUMBER                   one for each supervisor; only the highest may commit
 attempts/NUMBER-TOKEN             a supervisor's claim to its number, written before that
 start/                            the checkpoint copied in for `start_from`, laid out likewise
@@ -16,16 +18,22 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from surefoot.storage import Storage
 
-FORMAT = 1
+FORMAT = 2
 CODE = "code.zip"
 START = "start"
+FINAL = "final"  # within that
 INPUTS = "inputs"
 PACKAGES = "packages.json"
+SHARED = "shared"
+SPOT_CHECKS = "spot_checks"
 METRICS = "metrics.json"  # in a checkpoint: the points that the database may lack
 # Workers name checkpoints and blobs ATTEMPT-GENERATION-SERIAL.
 _WORKERS_NAME = re.compile(r"(\d{5,})-\d+-\d+")
@@ -41,8 +49,17 @@ class StoredFile(BaseModel, frozen=True):
     sha256: str
 
 
+class CheckpointFile(StoredFile, frozen=True):
+    shared: str | None = None  # its name in shared/, if it is not in the checkpoint's own folder
+
+    def location(self, folder: str, name: str) -> str:
+        return f"{SHARED}/{self.shared}" if self.shared else f"{folder}/{name}"
+
+
 class Artifact(StoredFile, frozen=True):
     blob: str
+    # In the working folder: twice the call in which it appeared, plus one if after that call's end.
+    since: int = -1
 
     @property
     def location(self) -> str:
@@ -50,6 +67,7 @@ class Artifact(StoredFile, frozen=True):
 
 
 Artifacts = dict[str, Artifact]  # by path within `run.output_dir`
+WORKING = "./"  # before a path, in all but artifacts.json: it is within the working folder
 ARTIFACTS = TypeAdapter(Artifacts)
 
 
@@ -60,8 +78,11 @@ class Manifest(BaseModel, frozen=True):
     created: float
     reason: str
     objects: list[str]  # the names given to `run.track`
-    files: dict[str, StoredFile]
+    files: dict[str, CheckpointFile]  # by the path that a download gives each
     artifacts: Artifacts
+    calls: int = 0  # of the script that have ended
+    unstored: list[str] = []  # records that a replay should have, and this checkpoint lacks
+    final: bool = False  # of the weights at the script's end, from which no job resumes
 
     @property
     def folder(self) -> str:
@@ -70,6 +91,10 @@ class Manifest(BaseModel, frozen=True):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
+
+    @property
+    def shared(self) -> set[str]:
+        return {file.shared for file in self.files.values() if file.shared}
 
 
 def inputs_of(storage: Storage, job_id: str) -> Storage:
@@ -94,19 +119,31 @@ def last_attempt(job: Storage, *, ignoring: str) -> int:
     Checkpoints and blobs count too, since a copy of a live storage may have missed a mark.
     """
     marks = [name for name in job.names("attempts") if not name.startswith(ignoring)]
-    files = [*job.names("checkpoints"), *job.names("blobs")]
+    files = [*job.names("checkpoints"), *job.names("blobs"), *job.names(SHARED)]
     matches = [*map(_ATTEMPT_FILE.match, marks), *map(_WORKERS_NAME.match, files)]
     return max((int(match[1]) for match in matches if match), default=0)
 
 
-def write_file(job: Storage, path: str, data: bytes | Sequence[memoryview]) -> StoredFile:
-    """`data` may come in pieces."""
-    pieces, digest = [memoryview(data)] if isinstance(data, bytes) else data, hashlib.sha256()
-    with job.create(path) as file:
-        for piece in pieces:
+@dataclass(frozen=True)
+class Content:
+    """A file's bytes, in pieces."""
+
+    pieces: Sequence[memoryview]
+
+    @cached_property
+    def file(self) -> CheckpointFile:
+        digest = hashlib.sha256()
+        for piece in self.pieces:
             digest.update(piece)
+        return CheckpointFile(size=sum(map(len, self.pieces)), sha256=digest.hexdigest())
+
+
+def write_file(job: Storage, path: str, data: bytes | Content) -> CheckpointFile:
+    content = Content([memoryview(data)]) if isinstance(data, bytes) else data
+    with job.create(path) as file:
+        for piece in content.pieces:
             file.write(piece)
-    return StoredFile(size=sum(map(len, pieces)), sha256=digest.hexdigest())
+    return content.file
 
 
 def read_file(job: Storage, path: str, expected: StoredFile) -> bytes:
@@ -135,7 +172,7 @@ def read_manifest(job: Storage, folder: str) -> Manifest:
         body = TypeAdapter(dict[str, object]).validate_json(job.read(path))
         if body.pop("checksum", None) != _checksum(body):
             raise InvalidCheckpoint(f"{path} does not match its checksum")
-        if body["format"] != FORMAT:
+        if body["format"] not in (1, FORMAT):
             raise InvalidCheckpoint(f"{path} has format {body['format']}; upgrade Surefoot")
         return Manifest.model_validate(body)
     except ValidationError:
@@ -165,33 +202,58 @@ def list_checkpoints(job: Storage) -> list[Manifest]:
 
 
 def copy_start(source: Storage, target: Storage, *, with_artifacts: bool) -> Manifest:
-    """Copy one job's newest valid checkpoint in as the start of another."""
-    problems = []
-    for manifest in list_checkpoints(source):
+    """Copy one job's newest valid checkpoint in as the start of another, and its final weights."""
+    problems, manifests = [], list_checkpoints(source)
+    for manifest in (it for it in manifests if not it.final):
+        final = next((it for it in manifests if it.final and it.name > manifest.name), None)
+        final = final if final and (final.step == manifest.step or not with_artifacts) else None
         # Under their old names, the new job's workers would write over them. No attempt is 0.
+        theirs = (final or manifest).artifacts if with_artifacts else {}
         artifacts = {
             path: artifact.model_copy(update={"blob": f"00000-0000000-{number:09}"})
-            for number, (path, artifact) in enumerate(manifest.artifacts.items())
-            if with_artifacts
+            for number, (path, artifact) in enumerate(theirs.items())
         }
         try:
-            for name, file in manifest.files.items():
-                target.write(
-                    f"{START}/{name}", read_file(source, f"{manifest.folder}/{name}", file)
-                )
+            files = _copy_files(source, manifest, target, "")
+            files |= _copy_files(source, final, target, f"{FINAL}/") if final else {}
             for path, artifact in artifacts.items():
-                source.copy_to(manifest.artifacts[path].location, target, artifact.location)
+                source.copy_to(theirs[path].location, target, artifact.location)
         except (InvalidCheckpoint, FileNotFoundError) as problem:
             problems.append(str(problem))
             continue
-        manifest = manifest.model_copy(update={"artifacts": artifacts})
-        write_manifest(target, START, manifest)
+        objects = list(dict.fromkeys([*manifest.objects, *(final.objects if final else ())]))
+        changes = {"files": files, "artifacts": artifacts, "objects": objects}
+        write_manifest(target, START, manifest := manifest.model_copy(update=changes))
         return manifest
     raise InvalidCheckpoint("; ".join(problems) or "it has no checkpoint")
 
 
+def _copy_files(
+    source: Storage, manifest: Manifest, target: Storage, prefix: str
+) -> dict[str, CheckpointFile]:
+    copies = {}
+    for name, file in manifest.files.items():
+        data = read_file(source, file.location(manifest.folder, name), file)
+        target.write(f"{START}/{prefix}{name}", data)
+        copies[prefix + name] = file.model_copy(update={"shared": None})
+    return copies
+
+
 def write_artifacts(job: Storage, artifacts: Artifacts) -> None:
-    job.write("artifacts.json", ARTIFACTS.dump_json(artifacts))
+    """As users see them. A working file whose name `run.output_dir` also has goes in a folder."""
+    shown = {path: it for path, it in artifacts.items() if not path.startswith(WORKING)}
+    working = {p.removeprefix(WORKING): it for p, it in artifacts.items() if p not in shown}
+    folders = {parent.as_posix() for path in shown for parent in PurePosixPath(path).parents}
+    taken, tops = folders | shown.keys(), {path.partition("/")[0] for path in shown}
+    apart = "working-folder"
+    while apart in tops:
+        apart += "_"
+    for path, artifact in working.items():
+        clash = path in taken or any(
+            it.as_posix() in artifacts for it in PurePosixPath(path).parents
+        )
+        shown[f"{apart}/{path}" if clash else path] = artifact
+    job.write("artifacts.json", ARTIFACTS.dump_json(shown))
 
 
 def list_artifacts(job: Storage) -> Artifacts:

@@ -7,7 +7,7 @@ names its type. Checkpoints hold this form, so a tag may be added but never chan
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath
@@ -47,13 +47,22 @@ class Spares:
         self._alike: defaultdict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
             self._alike[tensor.shape, tensor.dtype].append(tensor)
+        self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}  # each with its source
 
     @torch.inference_mode(False)  # or a spare made in that mode could not be written outside it
     def copy(self, tensor: Tensor) -> Tensor:
-        """A contiguous one on the host."""
-        alike = self._alike[tensor.shape, tensor.dtype]
-        target = alike.pop() if alike else torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
-        return target.copy_(tensor)
+        """A contiguous one on the host. Asked for the same memory again, it gives the same copy."""
+        if (key := memory_of(tensor)) not in self._copies:
+            shape, dtype = tensor.shape, tensor.dtype
+            alike = self._alike[shape, dtype]
+            target = alike.pop() if alike else torch.empty(shape, dtype=dtype, device=CPU)
+            self._copies[key] = target.copy_(tensor), tensor
+        return self._copies[key][0]
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same view of the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 @dataclass
@@ -132,8 +141,7 @@ class Encoder:
             return {"as_complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
         # Memory order is kept because it decides which kernel runs, and so the last bits.
         order = None if tensor.is_contiguous() else list(tensor.dim_order())
-        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if key not in self._seen:
+        if (key := memory_of(tensor)) not in self._seen:
             self._seen[key] = len(self.tensors), tensor
             stored = tensor if order is None else tensor.permute(order)
             stored = self.spares.copy(stored) if self.copy else stored.contiguous()
@@ -178,6 +186,8 @@ class Decoder:
         if not isinstance(tree, dict):
             return tree
         ((tag, body),) = tree.items()
+        if tag == "dict":
+            return {self.decode(key): self.decode(item) for key, item in body}
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](dict(self.decode(body)))
         if tag in _COLLECTIONS:
@@ -213,16 +223,16 @@ def as_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-def save_tensors(tensors: Sequence[Tensor], first: int = 0) -> list[memoryview]:
-    """A safetensors file whose keys count up from `first`: its header, then the tensors' memory.
+def save_tensors(tensors: Mapping[Any, Tensor]) -> list[memoryview]:
+    """A safetensors file: its header, then the tensors' memory.
 
     The library's own writer would copy every byte twice, and hold up training while it did.
     """
     entries, bodies, end = {}, [], 0
     # Widest types first, so that each tensor is aligned.
-    for index, tensor in sorted(enumerate(tensors, first), key=lambda pair: -pair[1].itemsize):
+    for key, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):
         span = [end, end := end + tensor.nbytes]
-        entries[index] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+        entries[key] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
         if tensor.numel():
             bodies.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
     header = json.dumps(entries).encode()
@@ -238,6 +248,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def load_tensors(data: bytes) -> list[Tensor]:
+    """From a file whose keys are numbers."""
     named = safetensors.torch.load(data)
     return [named[key] for key in sorted(named, key=int)]
 
@@ -246,7 +257,7 @@ def pack(value: Any, path: str) -> bytes:
     """A small value as one string of bytes: a line of JSON, then its tensors."""
     encoder = Encoder()
     line = json.dumps(encoder.encode(value, path)).encode()
-    tensors = [tensor.cpu() for tensor in encoder.tensors]
+    tensors = {number: tensor.cpu() for number, tensor in enumerate(encoder.tensors)}
     return b"".join([line, b"\n", *(save_tensors(tensors) if tensors else ())])
 
 

@@ -1,20 +1,21 @@
 """A job's whole state at one moment, as a checkpoint stores it and a joining worker receives it."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+import posixpath
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from surefoot.checkpoints import catalog
-from surefoot.checkpoints.codec import Decoder, load_tensors, save_tensors
+from surefoot.checkpoints.codec import Decoder, Encoder, Spares, load_tensors
 from surefoot.storage import Storage
 
 STATE = "state.json"
-# Bounds the extra memory that reading takes, and how long one call holds the interpreter.
-SHARD_BYTES = 64 << 20
+TABLE = "tensors"  # in that file: for each tensor, the number of its file and its key there
 
 
 @dataclass(frozen=True)
@@ -35,29 +36,48 @@ class Snapshot:
     def size(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
-    def files(self) -> Iterator[tuple[str, list[memoryview]]]:
-        """`STATE`, then the tensors in order. Each file comes in pieces."""
-        yield STATE, [memoryview(json.dumps(self.parts, allow_nan=False).encode())]
-        first = size = shard = 0
-        for end, tensor in enumerate(self.tensors, 1):
-            size += tensor.nbytes
-            if size >= SHARD_BYTES or end == len(self.tensors):
-                yield (
-                    f"tensors-{shard:05}.safetensors",
-                    save_tensors(self.tensors[first:end], first),
-                )
-                first, size, shard = end, 0, shard + 1
+    @classmethod
+    def of(cls, value: Any, path: str, spares: Spares | None = None) -> "Snapshot":
+        """A copy of one value, on the host."""
+        encoder = Encoder(copy=True, spares=spares or Spares())
+        return cls({"value": encoder.encode(value, path)}, encoder.tensors)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Snapshot":
+        """As `of` would give it, for a value that `pack` was given."""
+        line, _, rest = data.partition(b"\n")
+        return cls({"value": json.loads(line)}, load_tensors(rest) if rest else [])
 
     @classmethod
     def from_files(cls, files: Iterable[bytes]) -> "Snapshot":
+        """`STATE`, and then the tensors' files in the order of their names."""
         contents = iter(files)
         parts = json.loads(next(contents))
-        return cls(parts, [tensor for data in contents for tensor in load_tensors(data)])
+        if TABLE not in parts:  # format 1
+            return cls(parts, [tensor for data in contents for tensor in load_tensors(data)])
+        loaded, tensors, taken = list(map(safetensors.torch.load, contents)), [], set()
+        for number, key in parts.pop(TABLE):
+            # Tensors with equal values are stored once, and must not come back tied.
+            tensor = loaded[number][key]
+            tensors.append(tensor.clone() if (number, key) in taken else tensor)
+            taken.add((number, key))
+        return cls(parts, tensors)
 
     @classmethod
-    def read(cls, job: Storage, folder: str, manifest: catalog.Manifest) -> "Snapshot":
-        """Raises `InvalidCheckpoint` unless every file matches its checksum."""
-        names = [STATE, *sorted(name for name in manifest.files if name.endswith(".safetensors"))]
+    def read(
+        cls, job: Storage, folder: str, manifest: catalog.Manifest, within: str = ""
+    ) -> "Snapshot":
+        """The state, or the snapshot in the checkpoint's folder `within`.
+
+        Raises `InvalidCheckpoint` unless every file matches its checksum.
+        """
         return cls.from_files(
-            catalog.read_file(job, f"{folder}/{name}", manifest.files[name]) for name in names
+            catalog.read_file(job, file.location(folder, name), file)
+            for name, file in files_within(manifest, within).items()
         )
+
+
+def files_within(manifest: catalog.Manifest, within: str) -> dict[str, catalog.CheckpointFile]:
+    """One snapshot's files, in the order that `from_files` takes. Nothing, if it is not there."""
+    start = posixpath.join(within, STATE), posixpath.join(within, "tensors-")
+    return {name: manifest.files[name] for name in sorted(manifest.files) if name.startswith(start)}

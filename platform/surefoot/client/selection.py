@@ -14,19 +14,12 @@ from rich.filesize import decimal
 from surefoot.client.errors import ClientError
 from surefoot.client.ignoring import GIT_FILE, OWN_FILE, GitList, Rule, last_match, read_rules
 from surefoot.home import find_home
+from surefoot.jobs.credentials import PLACEHOLDERS, has_credentials_name
 
 _CACHES = {"__pycache__", ".DS_Store", ".ipynb_checkpoints"}
 _CACHES |= {".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox"}
 _GENERATED = {"node_modules", "wandb", "mlruns", "lightning_logs"}
 _CREDENTIAL_FOLDERS = {".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".kaggle"}
-_CREDENTIAL_NAMES = re.compile(
-    r"\.env(rc|[._-].*)?|.*\.(env|pem|key|p12|pfx|jks|ppk|tfstate)|id_(rsa|dsa|ecdsa|ed25519)\w*"
-    r"|[._]netrc|\.(pypirc|npmrc|pgpass|git-credentials|s3cfg|boto|vault-token|htpasswd)"
-    r"|kubeconfig|rclone\.conf|kaggle\.json|(client_secret|service[_-]account).*\.json"
-    r"|\.?(credentials|secrets?)(\.(json|ya?ml|toml|ini|txt))?",
-    re.IGNORECASE,
-)
-_PLACEHOLDERS = (".example", ".sample", ".template", ".py", ".md")
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----")
 _KEY_BYTES = 16 << 10  # a larger file is not a private key
 
@@ -201,7 +194,7 @@ def _is_credential(path: Path) -> bool:
     for each in {path, path.resolve()}:
         if each.parent.name in _CREDENTIAL_FOLDERS:
             return True
-        if _CREDENTIAL_NAMES.fullmatch(each.name) and not each.name.endswith(_PLACEHOLDERS):
+        if has_credentials_name(each.name):
             return True
-    may_be_key = not path.name.endswith(_PLACEHOLDERS) and path.stat().st_size <= _KEY_BYTES
+    may_be_key = not path.name.endswith(PLACEHOLDERS) and path.stat().st_size <= _KEY_BYTES
     return may_be_key and bool(_PRIVATE_KEY.search(path.read_bytes()))

@@ -110,11 +110,12 @@ class Notice:
 
 @dataclass(frozen=True)
 class Saved:
-    """All files but the manifest are written."""
+    """This worker's files of a checkpoint are written, all but the manifest."""
 
     manifest: Manifest
     seconds: float
     asked: int | None = None  # answers the `Save` of this generation
+    writers: int = 1  # it is committed once so many have said this
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,19 @@ class Trace:
 
     step: int
     checksums: dict[str, int]
+    site: str  # of the loop in the script, with the calls that led there
+    line: str
+    call: int
+    cut_short: bool = False  # the loop has ended here, and would have gone on
+
+
+@dataclass(frozen=True)
+class Results:
+    """Under `surefoot verify`: a checksum of each variable, or files that the job lacks."""
+
+    checksums: dict[str, int] = field(default_factory=dict)
+    step: int | None = None  # at whose first `backward`; None at the script's end
+    not_kept: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -214,7 +228,7 @@ class Keys:
 
 @dataclass(frozen=True)
 class Entry:
-    """The recorded result of a loop or an evaluation, for joiners to replay."""
+    """The recorded result of a loop, an evaluation or a `run.once`, for joiners to replay."""
 
     call: int
     data: bytes
@@ -226,8 +240,7 @@ class Cursor:
     """Where the live loop is in a stream, so that joiners can read ahead to it."""
 
     call: int
-    epoch: int
-    offset: int
+    place: tuple[int, int, int]  # a `Place` in the data
 
 
 @dataclass(frozen=True)
@@ -312,6 +325,7 @@ Message = (
     | Saved
     | NotSaved
     | Trace
+    | Results
     | Finished
     | Failed
     | Begin

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 from surefoot.checkpoints import catalog
@@ -54,6 +54,7 @@ class Committer:
         self._wanted: m.Published | None = None
         self._published: m.Published | None = None
         self._checked_at = 0.0
+        self._written: dict[str, list[m.Saved]] = {}  # of checkpoints that some still write
         self._queued = 0
         self._newest = ""
         self._invalid: list[tuple[str, str]] = []
@@ -69,8 +70,13 @@ class Committer:
 
     def commit(self, saved: m.Saved, metrics: Sequence[MetricPoint]) -> None:
         """`metrics` are the points that the database may lack; a resume records them again."""
-        self._queued += 1
-        self._tasks.put(partial(self._commit, self._queued, saved, metrics))
+        name = saved.manifest.name
+        written = self._written[name] = [*self._written.get(name, []), saved]
+        if len(written) < saved.writers:
+            return
+        self._written = {later: it for later, it in self._written.items() if later > name}
+        self._queued += not saved.manifest.final
+        self._tasks.put(partial(self._commit, self._queued, _merged(written), metrics))
 
     def publish(self, published: m.Published) -> None:
         self._wanted = published
@@ -163,7 +169,7 @@ class Committer:
         try:
             if not self._may_write():
                 return
-            if missing := manifest.files.keys() - set(self._job.names(manifest.folder)):
+            if missing := self._missing(manifest):
                 raise FileNotFoundError(f"the supervisor's node cannot see {', '.join(missing)}")
             rows = json.dumps([astuple(point) for point in metrics]).encode()
             file = catalog.write_file(self._job, f"{manifest.folder}/{catalog.METRICS}", rows)
@@ -179,12 +185,27 @@ class Committer:
             self._prune(manifest.name)
         self.results.put(Committed(saved))
 
+    def _missing(self, manifest: catalog.Manifest) -> list[str]:
+        job, files = self._job, manifest.files
+        shared = set(job.names(catalog.SHARED)) if manifest.shared else set()
+        return [
+            location
+            for name, file in files.items()
+            if file.shared not in shared
+            and not job.exists(location := file.location(manifest.folder, name))
+        ]
+
     def _remove_unfinished(self, failed: str) -> None:
         with suppress(Exception):
             if self._may_write():
                 for name in catalog.unfinished(self._job):
                     if name <= failed:
                         self._job.remove(f"checkpoints/{name}")
+                listed = catalog.list_checkpoints(self._job)
+                newest = listed[0].name if listed else ""
+                for name in self._job.names(catalog.SHARED):
+                    if newest < name.rpartition("-")[0] <= failed:
+                        self._job.remove(f"{catalog.SHARED}/{name}")
 
     def _prune(self, newest: str) -> None:
         """Later names may still be in the writing, so only earlier ones are touched."""
@@ -194,7 +215,8 @@ class Committer:
             for manifest in catalog.list_checkpoints(job)
             if not any(after < manifest.name < before for after, before in self._invalid)
         ]
-        kept = usable[: self._launch.spec.checkpoint.keep]
+        kept = [it for it in usable if not it.final][: self._launch.spec.checkpoint.keep]
+        kept += [it for it in usable[:1] if it.final]
         names = {manifest.name for manifest in kept}
         if newest not in names:  # a listing that lacks it cannot be trusted with the others
             return
@@ -203,7 +225,23 @@ class Committer:
                 job.remove(f"checkpoints/{name}/manifest.json")
                 job.remove(f"checkpoints/{name}")
         listings = [held.artifacts for held in (self._published, self._wanted, *kept) if held]
-        needed = {artifact.blob for listing in listings for artifact in listing.values()}
-        for blob in job.names("blobs"):
-            if blob < newest and blob not in needed:
-                job.remove(f"blobs/{blob}")
+        needed = {
+            "blobs": {artifact.blob for listing in listings for artifact in listing.values()},
+            catalog.SHARED: {name for manifest in kept for name in manifest.shared},
+            catalog.SPOT_CHECKS: names,
+        }
+        for folder, in_use in needed.items():
+            for name in job.names(folder):
+                if name < newest and name not in in_use:
+                    job.remove(f"{folder}/{name}")
+
+
+def _merged(written: list[m.Saved]) -> m.Saved:
+    """The manifest of the worker that wrote the state, with the files of all."""
+    first = max(written, key=lambda saved: len(saved.manifest.objects))
+    files = {name: file for saved in written for name, file in saved.manifest.files.items()}
+    return replace(
+        first,
+        manifest=first.manifest.model_copy(update={"files": files}),
+        seconds=max(saved.seconds for saved in written),
+    )

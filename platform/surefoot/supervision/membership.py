@@ -14,6 +14,7 @@ from surefoot.supervision.roster import Status, WorkerRecord
 
 _SAVE_RETRY = 5.0  # seconds of training before a failed checkpoint-and-stop is tried again
 _CANCEL_GRACE, _CANCEL_SAVE_GRACE = 2.0, 20.0
+_GRACE_AFTER_SAVE = 15.0  # the leader takes the checkpoint's spot check as it leaves
 
 
 class Membership(Recovery):
@@ -182,10 +183,14 @@ class Membership(Recovery):
             order = m.Save(generation.number, "stop" if stop else "drain")
             self.roster.send(self.members[0], order)
         elif generation.saved and stop:
-            self.end(now, Outcome("stopped", f"Stopped with a checkpoint at step {step}."))
+            self.end(
+                now,
+                Outcome("stopped", f"Stopped with a checkpoint at step {step}."),
+                _GRACE_AFTER_SAVE,
+            )
         elif generation.saved:
             for member in self.members:
-                self._dismiss(now, member, ABRUPT_GRACE)
+                self._dismiss(now, member, _GRACE_AFTER_SAVE)
             self.failures.interrupt(now)
             self._save_after = 0.0
             self._start_over(now)

@@ -36,7 +36,7 @@ class Supervisor:
 
     def __init__(self, launch: Launch, fleet: Fleet) -> None:
         self.machine: Machine = (Gang if launch.spec.kind == "torchrun" else Membership)(launch)
-        self.traces: dict[int, dict[str, int]] = {}
+        self.traced: list[m.Trace | m.Results] = []
         self._fleet = fleet
         self._backlog = Backlog()
         self._acked = 0
@@ -173,8 +173,8 @@ class Supervisor:
                 self._committer.commit(message, points)
             case m.NotSaved():
                 self._after_storing(message)
-            case m.Trace():
-                self.traces[message.step] = message.checksums
+            case m.Trace() | m.Results():
+                self.traced.append(message)
 
     def _note_loop(self, beat: m.Beat) -> None:
         self._total_steps, useful = beat.total_steps, beat.micro_batches

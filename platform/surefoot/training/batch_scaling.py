@@ -41,7 +41,7 @@ class BatchScaling:
 
     def batch(self, source: Source) -> Batch:
         position = self._state.position
-        return source.batch(position.epoch, position.offset)
+        return source.batch(position.epoch, position.offset, position.loop_batches)
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:

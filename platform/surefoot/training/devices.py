@@ -61,6 +61,10 @@ def local_device(wanted: int | None) -> torch.device:
         return CPU
 
 
+def name(device: torch.device) -> str:
+    return _api().get_device_name(device) if device.type == GPU else device.type
+
+
 def select(device: torch.device) -> None:
     """Make it this thread's current device."""
     if device.type == GPU:

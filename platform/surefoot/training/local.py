@@ -21,7 +21,7 @@ from surefoot.training.comm.rounds import Call
 from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch
 from surefoot.training.progress import Progress
-from surefoot.training.session import Session
+from surefoot.training.session import OpenLoop, Session
 
 _LINE_EVERY = 5.0  # seconds between lines, where there is no terminal to draw a bar on
 
@@ -71,7 +71,7 @@ class LocalSession(Session):
         elif time.monotonic() - self._printed > _LINE_EVERY:
             self._print()
 
-    def end_loop(self, line: str) -> None:
+    def end_loop(self, loop: OpenLoop) -> None:
         if self._bar is None:
             self._print()
         else:

@@ -2,20 +2,24 @@
 
 import weakref
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
+from surefoot.training import loop_usage
 from surefoot.training.batch_scaling import BatchScaling, ScaledBatches
 from surefoot.training.comm.rounds import Call
-from surefoot.training.data.batching import Batch, Batching, Source, whole_number
-from surefoot.training.data.indexed import IndexedSource
-from surefoot.training.data.streams import StreamSource
+from surefoot.training.data.batching import Batch, Source, whole_number
+from surefoot.training.data.datasets import Datasets
 from surefoot.training.errors import TrainingError
-from surefoot.training.session import Session
+from surefoot.training.loop_data import LoopData, reachable
+from surefoot.training.loop_usage import Instruction
+from surefoot.training.session import OpenLoop, Session
 from surefoot.training.state import guards
+from surefoot.training.state.loop_end import frozen_fingerprints
 from surefoot.training.step import Step
+from surefoot.training.variables.namespaces import call_site
+from surefoot.training.variables.script_variables import IteratorWatch
 
-VERIFY_STEPS = 16
-_VERIFY_EPOCHS = 4
+_VERIFY_EPOCH = 4  # steps
 
 
 class Steps:
@@ -24,13 +28,14 @@ class Steps:
     def __init__(
         self,
         session: Session,
-        batching: Batching,
+        datasets: Datasets,
         epochs: int | None,
         max_steps: int | None,
         line: str,
     ) -> None:
         self._session = session
-        self._batching = batching
+        self._datasets = datasets
+        self._batching = batching = datasets.first
         self._epochs = None if epochs is None else whole_number("epochs", epochs, 0)
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 0)
         self._line = line
@@ -40,9 +45,16 @@ class Steps:
                 "The spec's scaling cannot be used with contiguous=True, where the batch size "
                 "decides which samples each row reads. Raise batch_size in the script instead."
             )
+        if scaling is not None and datasets.each:
+            raise TrainingError(
+                "The spec's scaling follows one batch size, and so cannot be used with a batch of "
+                "each of several datasets. Raise batch_size in the script instead."
+            )
+        if batching.mix and batching.is_stream and epochs is not None:
+            raise TrainingError("A mix with a stream in it has no epochs. Give max_steps instead.")
         if session.config.verifying:
             factor = scaling.factor if scaling and scaling.factor != "auto" else 1
-            batching.cut_epochs_at = VERIFY_STEPS // _VERIFY_EPOCHS * factor
+            batching.cut_epochs_at = _VERIFY_EPOCH * factor
 
     def _length(self) -> int | None:
         """In unscaled steps."""
@@ -65,34 +77,63 @@ class Steps:
 
     def __iter__(self) -> Iterator[Step]:
         # The session's reference is weak, so that `break` closes the loop there and then.
-        itself: list[Generator[Step, None, None]] = []
-        loop = self._loop(itself)
-        itself.append(weakref.proxy(loop))
-        return loop
+        loop = OpenLoop(self._line)
+        made_at = None if loop_usage.is_plain_for() else Instruction.of_script()
+        iterator = self._drawn_from(loop, made_at)
+        loop.iterator = weakref.ref(iterator)
+        return iterator
 
-    def _loop(self, itself: list[Generator[Step, None, None]]) -> Generator[Step, None, None]:
-        session, scaling = self._session, self._scaling()
-        with closing(self._source(scaling)) as source:
-            stream = source if self._batching.is_stream else None
-            entry = session.begin_call("steps", self._line, stream)
-            if entry is not None:
-                session.journal.replay(entry, "steps", self._line)
+    def _drawn_from(
+        self, loop: OpenLoop, made_at: Instruction | None
+    ) -> Generator[Step, None, None]:
+        self._refuse_second_loop()
+        loop.drawn_at, loop.site = Instruction.of_script(), call_site()
+        if made_at is not None:
+            self._session.check_usage(loop, made_at)
+        with closing(self._loop(loop)) as steps:
+            loop.close = steps.close
+            yield from steps
+        if loop.ended_by is not None:
+            raise loop.ended_by
+
+    def _refuse_second_loop(self) -> None:
+        if (first := self._session.loop) is None:
+            return
+        first.ended_by = TrainingError(
+            f"The loop at {self._line} begins while the one at {first.line} is still open. Only "
+            f"one run.steps can be open at a time. {loop_usage.SEVERAL_DATASETS}"
+        )
+        if not loop_usage.has_been_left(first.drawn_at, first.trained):
+            raise first.ended_by
+
+    def _loop(self, loop: OpenLoop) -> Generator[Step, None, None]:
+        session, variables = self._session, self._session.state.variables
+        with ExitStack() as stack:
+            session.close_loop()
+            stack.enter_context(variables.reading(reachable(self._datasets), loop.counters))
+            # A joiner reads ahead in a stream. Other data it opens later, as the state may have it.
+            stream = stack.enter_context(self._source()) if self._datasets.has_stream else None
+            if (recorded := session.begin_call("steps", self._line, stream)) is not None:
+                session.journal.replay(recorded, "steps", self._line)
                 self._close()
                 return
+            scaling = self._scaling()
+            source = stream or stack.enter_context(self._source())
+            data = LoopData(self._datasets, source, variables)
             opening = self._open(scaling)
-            session.set_loop(itself[0])
+            session.set_loop(loop)
             try:
                 with guards.only_tracked_optimizers(session.state.tracked, session.in_script):
-                    yield from self._steps(source, scaling, opening)
+                    yield from self._steps(loop, data, scaling, opening)
             except GeneratorExit:
                 # `break` and an exception in the body look the same from here, and after an
                 # exception nobody should wait for this worker. So `_end` waits for nobody.
-                self._end()
+                self._end(loop)
                 raise
             except BaseException:
                 session.set_loop(None)
                 raise
-            self._end()
+            self._end(loop)
         session.after_loop()
 
     def _scaling(self) -> BatchScaling:
@@ -105,16 +146,15 @@ class Steps:
             else ScaledBatches(wanted, by_epochs, *arguments)
         )
 
-    def _source(self, scaling: BatchScaling) -> Source:
-        session = self._session
-        seed, device = session.config.seed, session.config.device
-        if self._batching.is_stream:
-            return StreamSource(self._batching, seed, device, session.group.tick)
-        return IndexedSource(self._batching, seed, device, scaling.share)
+    def _source(self) -> closing[Source]:
+        config, position = self._session.config, self._session.state.position
+        first_epoch, share = position.epoch - position.loop_epochs, self._scaling().share
+        tick = self._session.group.tick
+        return closing(self._datasets.source(config.seed, first_epoch, config.device, share, tick))
 
     def _open(self, scaling: BatchScaling) -> Call | None:
         """Returns what workers must agree on first, or None if this one has joined mid-loop."""
-        session, data = self._session, self._batching.describe()
+        session, data = self._session, self._datasets.describe()
         position = session.state.position
         if position.data not in (None, data):
             raise TrainingError(
@@ -123,38 +163,44 @@ class Steps:
             )
         joined, position.data = position.data is not None, data
         session.state.tracked = session.state.tracked.refreshed()
+        if not joined:
+            position.frozen = frozen_fingerprints(session.state.tracked)
         session.config.enforce_determinism()
         session.strategy.begin_loop()
         self._report(scaling)
         limits = f"epochs={self._epochs}, max_steps={self._max_steps}"
-        cut = f"micro-batches of {self._batching.micro_batch_size}"
+        cut = f"micro-batches of {', '.join(str(it.micro_batch_size) for it in self._datasets.all)}"
         return None if joined else Call(f"run.steps over {data}, {cut}, {limits}", self._line)
 
     def _report(self, scaling: BatchScaling) -> None:
-        micro_batches = self._batching.micro_batches * scaling.factor
+        micro_batches = self._datasets.micro_batches * scaling.factor
         self._session.report_position(scaling.steps_left(), micro_batches)
 
-    def _steps(self, source: Source, scaling: BatchScaling, opening: Call | None) -> Iterator[Step]:
+    def _steps(
+        self, loop: OpenLoop, data: LoopData, scaling: BatchScaling, opening: Call | None
+    ) -> Iterator[Step]:
         session, position = self._session, self._session.state.position
-        first = True
-        while not self._done():
+        iterators, first = IteratorWatch(session.state.variables), True
+        while not self._done() and not session.cuts_short(loop):
             if position.bad_steps >= guards.PATIENCE:
                 raise guards.diverged(position)
             if opening is not None or not first:  # a joiner's peers have passed this boundary
                 session.strategy.before_step()
                 session.before_step(opening if first else None)
             with session.progress.doing("data"):
-                batch = scaling.batch(source)
+                batch = data.read(scaling)
             if cut := self._batching.cut_epochs_at:
                 batch.ends_epoch |= position.offset + batch.batches >= cut
             session.reseed("step")
             try:
                 with self._counting_step(batch) as losses, scaling.step(batch):
-                    yield Step(session, batch, scaling, losses)
+                    yield Step(session, data, batch, scaling, losses)
                 # After a `break`, this waits until that has proved to be no exception.
                 self._report(scaling)
             finally:
                 session.after_step(batch, scaling)
+            data.end_step(batch)
+            iterators.after_step()
             if first:
                 session.check_state()
             first = False
@@ -176,13 +222,12 @@ class Steps:
             self._epochs is not None and position.loop_epochs >= self._epochs
         )
 
-    def _end(self) -> None:
+    def _end(self, loop: OpenLoop) -> None:
         session, position = self._session, self._session.state.position
         session.set_loop(None)
         try:
             session.strategy.end_loop()
-            session.record(session.journal.of_loop())
-            session.end_loop(self._line)
+            session.end_loop(loop)
         except Exception as error:
             session.deferred_error = error  # a closing generator's errors are only printed
         position.epoch += bool(position.offset)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,17 @@ def raw_bytes(tensor: Tensor) -> memoryview:
         tensor = tensor.to_dense()
     flat = tensor.detach().resolve_conj().cpu().reshape(-1).contiguous()
     return flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
+
+
+def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
+    """One integer sum of each tensor's bits: one read of memory, on the tensor's device."""
+    sums: list[Tensor | float] = []
+    for tensor in tensors:
+        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+        flat = dense.resolve_conj().permute(dense.dim_order()).reshape(-1).contiguous()
+        kind = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
+        sums.append(flat.view(kind).sum(dtype=kind) if flat.numel() else 0)
+    return [int(total) for total in devices.read(sums)]
 
 
 def checksum(value: Any, running: int = 0) -> int:

@@ -1,19 +1,42 @@
 """One run of a script: what `Run`, `Steps` and `Step` share, and the hooks that its host fills."""
 
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+from surefoot.checkpoints.codec import Encoder
+from surefoot.training import loop_usage
 from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.comm.rounds import Body, Call, RoundMessage
 from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch, Source
-from surefoot.training.data.seeding import derive, reseed
+from surefoot.training.data.seeding import derive, reseed, reseeding
+from surefoot.training.gradients.backward import BackwardRequest
+from surefoot.training.loop_usage import Instruction
+from surefoot.training.once import Once
 from surefoot.training.progress import Progress
-from surefoot.training.state.journal import Journal
+from surefoot.training.state.journal import Journal, Recorded
 from surefoot.training.state.training_state import TrainingState
 from surefoot.training.strategies import strategy_for
+
+
+@dataclass
+class OpenLoop:
+    line: str
+    site: str = ""  # with the calls that led to that line
+    iterator: Callable[[], object] = field(init=False)  # a weak reference to the script's
+    drawn_at: Instruction = field(init=False)
+    close: Callable[[], None] = field(init=False)
+    enumerated: bool = False
+    trained: bool = False
+    ended_by: Exception | None = None  # to raise if the script draws from it again
+
+    def counters(self) -> list[Any]:
+        iterator = self.iterator()
+        return loop_usage.enumerations(iterator) if self.enumerated and iterator else []
 
 
 class Session:
@@ -26,11 +49,12 @@ class Session:
         self.state = TrainingState(config.device)
         self.journal = Journal(self.state)
         self.strategy = strategy_for(config)(config, self.state, group, self.run_round)
-        self.loop: Generator[Any, None, None] | None = None  # the one whose body is running
+        self.loop: OpenLoop | None = None  # the one whose body is running
         self.in_round = False  # and so perhaps inside `loss_fn` or an evaluation function
         self.locks_held = 0  # by `run.cache`, for which another worker may be waiting
         self.deferred_error: Exception | None = None
         self._checked: dict[str, Any] | None = None
+        self._enumerated: dict[tuple[str, Instruction], bool] = {}  # of the loops checked
         self._repeats = 0, Counter[object]()  # a step, and what has happened in it
 
     def reseed(self, *where: object) -> None:
@@ -48,17 +72,35 @@ class Session:
     def run_round(
         self, call: Call, work: Callable[[], RoundMessage[Body]]
     ) -> list[RoundMessage[Body]]:
+        with self.sharing_out():
+            return self.group.run_round(call, work)
+
+    @contextmanager
+    def sharing_out(self, reseed_own: bool = True) -> Iterator[None]:
+        """Around the script's code that not every worker runs."""
         self.in_round = True
         try:
-            return self.group.run_round(call, work)
+            with reseeding(self.state.variables.generators if reseed_own else ()):
+                yield
         finally:
             self.in_round = False
+
+    def run_once(self, call: Call, once: Once) -> None:
+        with self.sharing_out(reseed_own=False):
+            self.group.run_round(call, once.compute)
+
+    def check_usage(self, loop: OpenLoop, made_at: Instruction) -> None:
+        """For a loop that no plain `for` draws from. Looking is slow, so it is done once."""
+        if (key := (loop.site, made_at)) not in self._enumerated:
+            loop_usage.refuse_outer_counts(loop.iterator(), made_at, loop.line)
+            self._enumerated[key] = bool(loop_usage.enumerations(loop.iterator()))
+        loop.enumerated = self._enumerated[key]
 
     def in_script(self) -> bool:
         """Whether the script's own code runs now, and not its dataset's or `loss_fn`."""
         return self.progress.activity == "script"
 
-    def set_loop(self, loop: Generator[Any, None, None] | None) -> None:
+    def set_loop(self, loop: OpenLoop | None) -> None:
         self.loop = loop
         self.progress.set_in_step(loop is not None)
 
@@ -76,17 +118,26 @@ class Session:
     def check_state(self) -> None:
         """Refuse what cannot be saved now, and not hours later at the first checkpoint."""
         if self._checked != self.state.tracked.objects:
-            self.state.capture(copy=False)
+            self.state.encode_tracked(Encoder())
             self._checked = self.state.tracked.objects
 
-    def begin_call(self, call: str, line: str, stream: Source | None = None) -> bytes | None:
-        """A loop begins, or an evaluation between loops. In a replay, returns its journal entry."""
+    def begin_call(self, call: str, line: str, stream: Source | None = None) -> Recorded | None:
+        """A loop begins, or another call between loops. In a replay, returns what was recorded."""
         self.close_loop()
         self.state.position.call += 1
+        if call == "steps":
+            self.state.variables.begin_loop()
         return None
 
-    def record(self, entry: bytes) -> None:
-        """The call in progress has ended, with this journal entry."""
+    def record(self, entry: Callable[[], bytes]) -> None:
+        """A call between loops has ended. `entry` makes its entry for the journal."""
+
+    def cuts_short(self, loop: OpenLoop) -> bool:
+        """Whether the loop is to end here, as under `surefoot verify`."""
+        return False
+
+    def before_backward(self, request: BackwardRequest) -> None:
+        """The script's part of the step has come as far as this."""
 
     def before_step(self, opening: Call | None) -> None:
         """A step boundary. `opening` describes the loop, before its first step."""
@@ -94,7 +145,7 @@ class Session:
     def after_step(self, batch: Batch, scaling: BatchScaling) -> None:
         """The step's body has ended. May run as a generator closes, so it must not wait."""
 
-    def end_loop(self, line: str) -> None:
+    def end_loop(self, loop: OpenLoop) -> None:
         """The last step's body has ended. Must not wait either."""
 
     def after_loop(self) -> None:

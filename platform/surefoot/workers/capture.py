@@ -26,6 +26,11 @@ def _cost(line: str) -> int:
     return 1 + len(line) // 200
 
 
+def mute_output() -> None:
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 class Capture:
     """Takes over this process's standard output and error."""
 

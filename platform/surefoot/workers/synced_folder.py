@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from surefoot.checkpoints.catalog import Artifact, Artifacts, StoredFile
 from surefoot.text import valid_unicode
+from surefoot.workers.open_files import move_to_end
 
 CHUNK = 8 << 20  # bytes
 LOG_GROWTH = 1 << 20  # bytes: a file that has only grown by less may be a log
@@ -58,12 +59,10 @@ class SyncedFolder:
 
     def scan(self) -> dict[str, File]:
         """By name, as a listing has it."""
-        found, start = {}, len(str(self.path)) + 1
-        for folder, _, names in os.walk(self.path):
-            for path in (f"{folder}/{name}" for name in names):
-                if (file := _file_at(path)) is not None:
-                    found[valid_unicode(path[start:])] = file
-        return found
+        return files_in(self.path)
+
+    def path_of(self, name: str) -> Path:
+        return self.path / name
 
     def store(
         self, files: dict[str, File], store: Callable[[str, File], Artifact]
@@ -114,21 +113,35 @@ class SyncedFolder:
         for name in files.keys() & set(remove):
             Path(files[name].path).unlink()
         if remove:
-            self._remove_empty_folders({parent for n in remove for parent in Path(n).parents})
+            self._remove_empty_folders(
+                {n[:at] for n in remove for at, it in enumerate(n) if it == "/"}
+            )
         for name, artifact in artifacts.items():
             if name not in files or not self.holds(name, files[name], artifact):
-                path = Path(files[name].path) if name in files else self.path / name
+                path = Path(files[name].path) if name in files else self.path_of(name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if path.is_symlink():  # or this would write to the file that it points to
                     path.unlink()
                 with path.open("wb") as target:  # in place, since the script may hold it open
                     copy_checked(read(artifact), target, name, artifact)
+                move_to_end(path.stat())
         self._whole = True
 
-    def _remove_empty_folders(self, folders: set[Path]) -> None:
-        for folder in sorted(folders - {Path()}, reverse=True):
+    def _remove_empty_folders(self, folders: set[str]) -> None:
+        for folder in sorted(folders - {"."}, reverse=True):
             with suppress(OSError):
-                (self.path / folder).rmdir()
+                self.path_of(folder).rmdir()
+
+
+def files_in(root: Path, wanted: Callable[[str], bool] = bool) -> dict[str, File]:
+    """`wanted` is asked for each file's and each folder's own name."""
+    found, start = {}, len(str(root)) + 1
+    for folder, folders, names in os.walk(root):
+        folders[:] = filter(wanted, folders)
+        for path in (f"{folder}/{name}" for name in filter(wanted, names)):
+            if (file := _file_at(path)) is not None:
+                found[valid_unicode(path[start:])] = file
+    return found
 
 
 def _file_at(path: str) -> File | None:

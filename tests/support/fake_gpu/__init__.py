@@ -48,6 +48,7 @@ class Api:
 
     manual_seed_all = staticmethod(kernels.generator.manual_seed)
     is_available = staticmethod(lambda: True)
+    get_device_name = staticmethod(lambda _: "Fake")
     device_count = staticmethod(lambda: 1)
     current_device = utilization = staticmethod(lambda *_: 0)
     set_device = synchronize = empty_cache = current_stream = staticmethod(lambda *_: None)

@@ -76,6 +76,11 @@ class WorkerGroup:
             self.transport.wait(self.transport.all_gather(everyone.flatten(), mine))
         return everyone.tolist()
 
+    def broadcast(self, data: bytes | None) -> bytes:
+        """The first worker's bytes. The others pass None."""
+        assert data is not None
+        return data
+
     def shares(self, micro_batches: int) -> list[range]:
         return self.balance.shares(micro_batches)
 

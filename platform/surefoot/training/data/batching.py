@@ -2,14 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import index
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
+from surefoot.training.data.mixing import Mix, is_stream
 from surefoot.training.devices import CPU
 from surefoot.training.errors import TrainingError
 
@@ -24,6 +26,11 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return index(value)
 
 
+def are_named(dataset: Any) -> bool:
+    """Whether it is several datasets by name."""
+    return isinstance(dataset, Mapping) and {type(key) for key in islice(dataset, 64)} == {str}
+
+
 @dataclass
 class Batching:
     """A dataset, and how it is cut."""
@@ -36,12 +43,18 @@ class Batching:
     contiguous: bool
     collate_fn: Callable[[list[Any]], Any] | None
     loader_workers: int
+    mix: Mix | None = None  # gives the order of samples, if they come from several datasets
     cut_epochs_at: int | None = None  # batches, under `surefoot verify`
 
     def __post_init__(self) -> None:
         self.micro_batch_size = whole_number("micro_batch_size", self.micro_batch_size, 1)
         self.batch_size = whole_number("batch_size", self.batch_size, 1)
         self.loader_workers = whole_number("loader_workers", self.loader_workers, 0)
+        if are_named(self.dataset):
+            raise TrainingError(
+                f"Pass one dataset here, not the dict of {list(self.dataset)}. For columns of the "
+                "same samples, pass torch.utils.data.StackDataset(**columns)."
+            )
         if isinstance(self.dataset, DataLoader):
             raise TrainingError(
                 "Pass the dataset itself, not a DataLoader: Surefoot cuts the batches. "
@@ -62,11 +75,12 @@ class Batching:
 
     @property
     def is_stream(self) -> bool:
-        indexed = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
-        return isinstance(self.dataset, IterableDataset) or not indexed
+        return is_stream(self.dataset)
 
     @property
     def length(self) -> int | None:
+        if self.mix and not self.is_stream:
+            return self.mix.length
         return len(self.dataset) if isinstance(self.dataset, Sized) else None
 
     @property
@@ -96,6 +110,7 @@ class Batching:
     def describe(self) -> str:
         """All that gives a place in the data its meaning, to compare across workers and jobs."""
         samples = "a stream" if self.is_stream else f"{self.length} samples"
+        samples = self.mix.description if self.mix else samples
         order = "contiguous" if self.contiguous else "shuffled" if self.shuffle else "in order"
         rest = ", dropping the rest" if self.drop_last else ""
         return f"{samples}, {order}, in batches of {self.batch_size}{rest}"
@@ -130,7 +145,8 @@ class Batch:
     load: Callable[[int], Any]
     checksum: int = 0  # of a stream's samples, which every worker reads for itself
     batches: int = 1  # of the script's own size
-    _loaded: dict[int, Any] = field(default_factory=dict)
+    each: dict[str, "Batch"] = field(default_factory=dict)  # if it has one of several datasets
+    _loaded: dict[int, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def join(cls, batches: list["Batch"]) -> "Batch":
@@ -143,6 +159,10 @@ class Batch:
             batches=len(batches),
         )
 
+    @property
+    def samples(self) -> int:
+        return sum(batch.samples for batch in self.each.values()) or sum(self.sizes)
+
     def micro_batch(self, number: int) -> Any:
         if number not in self._loaded:
             self._loaded[number] = self.load(number)
@@ -153,7 +173,12 @@ class Source(ABC):
     """Reads batches, fastest when they are asked for in order."""
 
     @abstractmethod
-    def batch(self, epoch: int, offset: int) -> Batch: ...
+    def batch(self, epoch: int, offset: int, in_loop: int = 0) -> Batch:
+        """The last two count the batches before it: in its epoch, and in its loop."""
+
+    @abstractmethod
+    def restart_loaders(self) -> None:
+        """Have them take the dataset as it is now."""
 
     @abstractmethod
     def close(self) -> None:

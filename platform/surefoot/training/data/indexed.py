@@ -23,7 +23,7 @@ class _MicroBatches:
     def __init__(self, batching: Batching, seed: int) -> None:
         self._batching = batching
         self._seed = seed
-        self._length = len(batching.dataset)
+        self._length = batching.length or 0
         self.steps = batching.steps_per_epoch or 0
         self._shuffle: Shuffle | None = None
         self._epoch: int | None = None
@@ -38,6 +38,8 @@ class _MicroBatches:
             return [row * self.steps + offset for row in rows]
         first = offset * self._batching.batch_size
         places = range(first + rows.start, first + rows.stop)
+        if self._batching.mix:
+            return self._batching.mix.indices(epoch, places, self._seed)
         if not self._batching.shuffle:
             return list(places)
         if self._shuffle is None or self._shuffle.epoch != epoch:
@@ -94,18 +96,25 @@ class IndexedSource(Source):
         """Loader processes read ahead: this worker's share of every `stride`-th step."""
         self._reader = _MicroBatches(batching, seed)
         self._schedule = _Schedule(self._reader, share, stride)
+        self._batching = batching
+        self._device = device
         self._ahead: Iterator[Any] = iter(())
-        self._loader = None
-        if batching.loader_workers:
-            self._loader = batching.loader(
+        self._loader: Any = None
+        self.restart_loaders()
+
+    def restart_loaders(self) -> None:
+        self.close()
+        self._schedule.issued.clear()
+        if processes := self._batching.loader_workers:
+            self._loader = self._batching.loader(
                 self._reader,
-                batching.loader_workers,
-                device,
+                processes,
+                self._device,
                 sampler=self._schedule,
                 persistent_workers=True,
             )
 
-    def batch(self, epoch: int, offset: int) -> Batch:
+    def batch(self, epoch: int, offset: int, in_loop: int = 0) -> Batch:
         return Batch(
             sizes=[len(rows) for rows in self._reader.rows(offset)],
             ends_epoch=offset == self._reader.steps - 1,

@@ -73,7 +73,7 @@ class StreamSource(Source):
         self._steps: Iterator[Any] = iter(())
         self._latest: tuple[int, int, Batch] | None = None
 
-    def batch(self, epoch: int, offset: int) -> Batch:
+    def batch(self, epoch: int, offset: int, in_loop: int = 0) -> Batch:
         latest = self._latest
         if latest is not None and latest[:2] == (epoch, offset):
             return latest[2]
@@ -99,6 +99,9 @@ class StreamSource(Source):
         load = cuts.__getitem__ if collated else partial(self._epoch.collate, offset, cuts)
         self._latest = epoch, offset, Batch(sizes, ends_epoch, load, crc)
         return self._latest[2]
+
+    def restart_loaders(self) -> None:
+        """Each epoch has a new one, and within an epoch a stream may not change."""
 
     def close(self) -> None:
         self._steps, self._latest = iter(()), None

@@ -33,6 +33,7 @@ class BackwardRequest:
     carry: bool
     scaler: Any
     batch: Batch
+    on: str | None  # which of several datasets
     dataset: str  # the name of its type
     line: str  # of the script
     seed: int
@@ -81,8 +82,9 @@ class Backward:
         reducer: Reducer,
         assumptions: Assumptions,
     ) -> None:
+        on = "" if request.on is None else f" on {request.on!r}"
         self.call = Call(
-            f"step.backward number {request.ordinal + 1} of step {state.position.step}, for "
+            f"step.backward number {request.ordinal + 1} of step {state.position.step}{on}, for "
             f"{reducer.layout.description}",
             request.line,
             (request.dataset, request.batch.checksum),

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -14,6 +12,8 @@ from surefoot.training import devices
 from surefoot.training.errors import TrainingError
 from surefoot.training.state.position import Position
 from surefoot.training.state.tracked import Tracked
+from surefoot.training.state.training_state import TrainingState
+from surefoot.training.variables.script_variables import Watch
 
 REPLICA_CHECK_EVERY = 50  # steps
 PATIENCE = 10  # steps in a row whose loss may be NaN or infinite
@@ -21,17 +21,6 @@ PATIENCE = 10  # steps in a row whose loss may be NaN or infinite
 
 def replica_check_due(step: int) -> bool:
     return step == 1 or step % REPLICA_CHECK_EVERY == 0
-
-
-def fingerprints(weights: Iterable[tuple[str, Tensor]]) -> list[int]:
-    """One integer sum of each weight's bits: one read of memory, on the tensor's device."""
-    sums: list[Tensor | float] = []
-    for _, tensor in weights:
-        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
-        flat = dense.permute(dense.dim_order()).reshape(-1).contiguous()
-        kind = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
-        sums.append(flat.view(kind).sum(dtype=kind) if flat.numel() else 0)
-    return [int(total) for total in devices.read(sums)]
 
 
 def compare_replicas(names: Iterable[str], replicas: Iterable[list[int]], step: int) -> None:
@@ -65,6 +54,21 @@ def diverged(position: Position) -> TrainingError:
         f"The loss has been NaN or infinite since step {position.step - position.bad_steps}. The "
         "last checkpoint from before that is kept, and a new job can take it with start_from."
     )
+
+
+@contextmanager
+def run_state_unchanged(state: TrainingState) -> Iterator[None]:
+    """Around a `backward`, in the steps before those at which replicas are compared."""
+    due = state.position.loop_steps == 0 or replica_check_due(state.position.step + 1)
+    watched = {"run.state": state.values}
+    watch = Watch(watched) if due else None
+    yield
+    if watch and watch.changes(watched):
+        raise TrainingError(
+            f"{watch.names[0]} is changed by loss_fn or the dataset. Each worker runs those for "
+            "other micro-batches, so run.state would differ between them. Return the value from "
+            "loss_fn, and take it from step.metrics in the step's body."
+        )
 
 
 @contextmanager

@@ -1,36 +1,88 @@
-"""The recorded result of each loop, and of each evaluation between loops, for a replay."""
+"""The recorded result of each loop, and of each evaluation and `run.once` between loops.
 
-from typing import Any
+A replay takes those in place of the work, so that the code between loops sees what it saw before.
+"""
 
-from surefoot.checkpoints.codec import pack, unpack
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from surefoot.checkpoints.codec import Encoder, Spares, pack, unpack
+from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
+from surefoot.training.state import loop_end
+from surefoot.training.state.records import HELD_BYTES
 from surefoot.training.state.training_state import TrainingState
+from surefoot.training.variables.namespaces import call_site
+
+_INLINE_BYTES = 1024  # less is part of the entry, which is never dropped
+
+
+class Recorded(NamedTuple):
+    entry: dict[str, Any]
+    records: Mapping[str, Snapshot]  # those of the entry's that are still to be had, by kind
+    just_loaded: bool = False  # the state is that of this call's end
 
 
 class Journal:
     def __init__(self, state: TrainingState) -> None:
+        self.gap = False  # the replay has lacked a record, so variables may be wrong
         self._state = state
         # `run.state` at the last loop's end. An entry holds only the keys that changed since.
         self._values: dict[Any, bytes] = {}
+        # By site and kind, the last that was replayed. It stands in for those that are dropped.
+        self._latest: dict[tuple[str, str], Any] = {}
+        self.sites: set[str] = set()  # of the loops replayed
 
-    def of_loop(self) -> bytes:
-        position, before = self._state.position, self._values
+    def of_loop(self, site: str, fingerprints: list[int], spares: Spares | None) -> bytes:
+        """Only with `spares` is a large record copied, for the checkpoint that follows."""
+        state, before = self._state, self._values
+        position = state.position
         self._values = {
-            key: pack(value, f"run.state[{key!r}]") for key, value in self._state.values.items()
+            key: pack(value, f"run.state[{key!r}]") for key, value in state.values.items()
         }
-        entry = {
+        entry: dict[str, Any] = {
             "call": "steps",
             "step": position.step,
             "epoch": position.epoch + bool(position.offset),
             "values": {k: None if v == before.get(k) else v for k, v in self._values.items()},
+            "records": {},
         }
+        contents = {
+            "weights": loop_end.capture(state.tracked, position.frozen),
+            "variables": state.variables.save(only_this_loop=True),
+        }
+        for kind, content in contents.items():
+            measure = Encoder()
+            size = len(str(measure.encode(content, "the state")))
+            size += sum(tensor.nbytes for tensor in measure.tensors)
+            if kind == "variables" and size <= _INLINE_BYTES:
+                entry[kind] = pack(content, "the variables")
+                continue
+            entry["records"][kind] = name = self._name(kind, repr(fingerprints).encode())
+            state.records.add(name, f"{site} {kind}", size)
+            if size <= HELD_BYTES or spares is not None:
+                memory = None if size <= HELD_BYTES else spares
+                state.records.held[name] = Snapshot.of(content, "the state", memory)
+        state.records.loops += 1
         return pack(entry, "run.state")
 
     def of_evaluation(self, result: dict[str, float]) -> bytes:
         return pack({"call": "evaluate", "result": result}, "the result")
 
-    def replay(self, data: bytes, call: str, line: str) -> Any:
-        entry = unpack(data)
+    def of_once(self, result: bytes) -> bytes:
+        if len(result) <= _INLINE_BYTES:
+            return pack({"call": "once", "result": result}, "the result")
+        records, name = self._state.records, self._name("result", result)
+        records.add(name, call_site(), len(result), irreplaceable=True)
+        records.held[name] = Snapshot.unpack(result)
+        return pack({"call": "once", "records": {"result": name}}, "the result")
+
+    def _name(self, kind: str, content: bytes) -> str:
+        return f"{self._state.position.call:07}-{kind}-{hashlib.sha256(content).hexdigest()[:12]}"
+
+    def replay(self, recorded: Recorded, call: str, line: str) -> Any:
+        entry, state = recorded.entry, self._state
         if entry["call"] != call:
             raise TrainingError(
                 f"Replaying the script reached {call} at {line}, where the job had called "
@@ -39,8 +91,44 @@ class Journal:
             )
         if call == "evaluate":
             return entry["result"]
-        state = self._state
+        if call == "once":
+            result, own = self._content(entry, recorded, "result")
+            if result is None:
+                raise TrainingError(
+                    f"The result of run.once at {line} is missing from the job's checkpoints. Put "
+                    "their files back, or take the weights into a new job with start_from.only."
+                )
+            return result, own
         self._values = {key: new or self._values[key] for key, new in entry["values"].items()}
-        state.set_values({key: unpack(value, state.device) for key, value in self._values.items()})
         state.position.step, state.position.epoch = entry["step"], entry["epoch"]
+        if not recorded.just_loaded:
+            self._put_back(entry, recorded)
         return None
+
+    def _put_back(self, entry: dict[str, Any], recorded: Recorded) -> None:
+        state = self._state
+        self.sites.add(call_site())
+        variables, own = self._content(entry, recorded, "variables")
+        restorer = state.variables.restorer(variables or [])
+        state.set_values({key: unpack(value, state.device) for key, value in self._values.items()})
+        if (weights := recorded.records.get("weights")) is None:
+            self.gap = True
+        else:
+            state.tracked = state.tracked.refreshed()
+            loop_end.restore(state.tracked, weights, state.device)
+        restorer.apply(moving_iterators=own)
+
+    def _content(self, entry: dict[str, Any], recorded: Recorded, kind: str) -> tuple[Any, bool]:
+        """And whether it is the call's own, and not an earlier one's in its place."""
+        device = self._state.device
+        if kind in entry:
+            return unpack(entry[kind], device), True
+        place, own = (call_site(), kind), recorded.records.get(kind)
+        if own is None:
+            self.gap = True
+        else:
+            self._latest[place] = own.part("value", device)
+        return self._latest.get(place), own is not None
+
+    def end_replay(self) -> None:
+        self._latest.clear()

@@ -12,12 +12,13 @@ CarryKey = tuple[int, int, int]  # which `backward` of the step, which micro-bat
 
 @dataclass
 class Position:
-    call: int = -1  # which of the script's loops, and evaluations between loops, is in progress
+    call: int = -1  # which of the script's loops, and calls between loops, is in progress
     step: int = 0  # steps finished, in all loops
     epoch: int = 0
     offset: int = 0  # the script's batches read in this epoch
     loop_steps: int = 0
     loop_epochs: int = 0
+    loop_batches: int = 0
     progress: float = 0  # unscaled steps done in this loop
     data: str | None = None  # how the open loop cuts its dataset; None between loops
     carry: dict[CarryKey, Any] = field(default_factory=dict)
@@ -27,15 +28,17 @@ class Position:
     factor: int = 1  # what `factor: auto` has chosen
     unpaced: list[str] = field(default_factory=list)  # schedulers not stepped in every step
     momenta: dict[str, Tensor] = field(default_factory=dict)  # of DiLoCo's outer optimiser
+    frozen: dict[str, int] = field(default_factory=dict)  # fingerprints, as the loop began
 
     def finish_step(self, batches: int, ends_epoch: bool) -> None:
         self.step += 1
         self.loop_steps += 1
         self.offset += batches
+        self.loop_batches += batches
         if ends_epoch:
             self.epoch, self.loop_epochs = self.epoch + 1, self.loop_epochs + 1
             self.offset, self.carry = 0, {}
 
     def leave_loop(self) -> None:
-        self.offset = self.loop_steps = self.loop_epochs = self.progress = 0
-        self.data, self.carry, self.unpaced = None, {}, []
+        self.offset = self.loop_steps = self.loop_epochs = self.loop_batches = self.progress = 0
+        self.data, self.carry, self.unpaced, self.frozen = None, {}, [], {}

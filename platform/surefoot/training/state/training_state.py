@@ -1,7 +1,10 @@
 """The one state that a checkpoint, a joining worker and a rollback all restore."""
 
+import io
+import json
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,9 +18,12 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
 from surefoot.training.state.noise_scale import NoiseScale
 from surefoot.training.state.position import Position
+from surefoot.training.state.records import Record, Records
 from surefoot.training.state.tracked import Tracked
+from surefoot.training.variables.script_variables import Elsewhere, ScriptVariables
 
 _OBJECT = "object/"
+_BLOCK = 256  # entries of the journal
 
 
 @dataclass
@@ -27,10 +33,44 @@ class TrainingState:
     values: dict[Any, Any] = field(default_factory=dict)  # `run.state`
     position: Position = field(default_factory=Position)
     journal: list[bytes] = field(default_factory=list)  # the result of each finished call
+    records: Records = field(default_factory=Records)
+
+    def __post_init__(self) -> None:
+        self.variables = ScriptVariables(self._elsewhere)
+
+    def _elsewhere(self) -> Elsewhere:
+        tracked = self.tracked if self.position.data else self.tracked.refreshed()
+        buffers = {name: slot.get() for name, slot in tracked.buffers.items()}
+        weights = {name: tensor for name, tensor in buffers.items() if tensor is not None}
+        with suppress(TrainingError):  # a lazy module, which has until the loop to be called
+            weights |= tracked.parameters
+        objects = tracked.objects | {
+            f"{name}.param_groups.{number}": group
+            for name, optimizer in tracked.optimizers.items()
+            for number, group in enumerate(optimizer.param_groups)
+        }
+        held = objects, tracked.optimizers, tracked.modules, weights
+        ids = {id(thing) for named in held for thing in named.values()}
+        return Elsewhere(objects, weights, ids, self.values)
 
     def capture(self, *, copy: bool, spares: Spares | None = None) -> Snapshot:
-        """With `copy`, on the host. Without, it holds the live tensors, and costs nothing."""
-        tracked, encoder = self.tracked, Encoder(copy, spares=spares or Spares())
+        """With `copy`, on the host, for a checkpoint. Without, the live tensors, for a joiner."""
+        encoder, records = Encoder(copy, spares=spares or Spares()), self.records
+        parts, held = self.encode_tracked(encoder), {} if copy else records.held
+        rest = {
+            "position": vars(self.position) | {"noise": asdict(self.position.noise)},
+            "journal_blocks": _blocks(self.journal),
+            "records": [list(map(list, records.kept)), records.loops, records.dropped],
+            "held": {name: [json.dumps(it.parts), it.tensors] for name, it in held.items()},
+            "variables": self.variables.save(only_this_loop=False, records_dropped=records.dropped),
+            "counters": [counter.value for counter in self.variables.counters()],
+        }
+        parts |= {name: encoder.encode(value, name) for name, value in rest.items()}
+        return Snapshot(parts, encoder.tensors)
+
+    def encode_tracked(self, encoder: Encoder) -> dict[str, Any]:
+        """The tracked objects and `run.state`. Raises for what cannot be saved."""
+        tracked = self.tracked
         parts = {
             _OBJECT + name: encoder.encode(thing.state_dict(), f"{name}.state_dict()")
             for name, thing in tracked.objects.items()
@@ -38,8 +78,6 @@ class TrainingState:
         parts["values"] = encoder.encode(self.values, "run.state")
         names = {parameter: name for name, parameter in tracked.parameters.items()}
         rest = {
-            "position": vars(self.position) | {"noise": asdict(self.position.noise)},
-            "journal": self.journal,
             "versions": {
                 name: torch_private.module_versions(thing)
                 for name, thing in tracked.objects.items()
@@ -62,10 +100,19 @@ class TrainingState:
                 name: slot.get() for name, slot in tracked.buffers.items() if not slot.persistent
             },
         }
-        parts |= {name: encoder.encode(value, name) for name, value in rest.items()}
-        return Snapshot(parts, encoder.tensors)
+        return parts | {name: encoder.encode(value, name) for name, value in rest.items()}
+
+    def restore_variables(self, snapshot: Snapshot, *, gap: bool, new_code: bool) -> None:
+        if "variables" in snapshot.parts and self.variables.begun:
+            restorer = self.variables.restorer(snapshot.part("variables", self.device))
+            self.variables.load(restorer, gap=gap, new_code=new_code)
+            for counter, value in zip(
+                self.variables.counters(), snapshot.part("counters"), strict=False
+            ):
+                counter.value = value
 
     def restore(self, snapshot: Snapshot) -> None:
+        """All but the script's variables."""
         saved, tracked = objects_in(snapshot), self.tracked
         _require_same("The tracked objects", saved, tracked.objects)
         self.restore_only(snapshot, saved)
@@ -87,7 +134,7 @@ class TrainingState:
         self.set_values(snapshot.part("values", self.device))
         position = snapshot.part("position", self.device)
         self.position = Position(**position | {"noise": NoiseScale(**position["noise"])})
-        self.journal = snapshot.part("journal")
+        self.journal, self.records = journal_in(snapshot), records_in(snapshot)
 
     def restore_only(self, snapshot: Snapshot, names: Collection[str]) -> None:
         """Load these objects' `state_dict`, and nothing else."""
@@ -100,6 +147,26 @@ class TrainingState:
                 self._restore_optimizer(name, thing, snapshot)
             else:
                 thing.load_state_dict(snapshot.part(_OBJECT + name, self.device))
+
+    def misfit(self, snapshot: Snapshot, names: Collection[str]) -> str | None:
+        """The first of these objects that it lacks, or has with other tensors."""
+        for name in names:
+            if _OBJECT + name not in snapshot.parts:
+                return name
+            if isinstance(thing := self.tracked.objects.get(name), nn.Module):
+                both = snapshot.part(_OBJECT + name), thing.state_dict()
+                theirs, ours = ({k: getattr(v, "shape", 0) for k, v in it.items()} for it in both)
+                if theirs != ours:
+                    return name
+        return None
+
+    @torch.no_grad()
+    def restore_weights(self, snapshot: Snapshot) -> None:
+        objects, loose = self.tracked.objects, self.tracked.loose
+        self.restore_only(snapshot, [n for n, it in objects.items() if isinstance(it, nn.Module)])
+        for name, value in snapshot.part("loose").items():
+            if name in loose and loose[name].shape == value.shape:
+                loose[name].copy_(value)
 
     def set_values(self, values: Mapping[Any, Any]) -> None:
         _refill(self.values, values)
@@ -149,6 +216,33 @@ class TrainingState:
 
 def objects_in(snapshot: Snapshot) -> list[str]:
     return [part.removeprefix(_OBJECT) for part in snapshot.parts if part.startswith(_OBJECT)]
+
+
+def _blocks(journal: list[bytes]) -> list[bytes]:
+    """A full block never changes, and so is stored once."""
+    starts = range(0, len(journal), _BLOCK)
+    framed = [len(entry).to_bytes(8, "little") + entry for entry in journal]
+    return [b"".join(framed[start : start + _BLOCK]) for start in starts]
+
+
+def journal_in(snapshot: Snapshot) -> list[bytes]:
+    if "journal" in snapshot.parts:  # format 1
+        return snapshot.part("journal")
+    data, entries = io.BytesIO(b"".join(snapshot.part("journal_blocks"))), []
+    while length := data.read(8):
+        entries.append(data.read(int.from_bytes(length, "little")))
+    return entries
+
+
+def records_in(snapshot: Snapshot) -> Records:
+    if "records" not in snapshot.parts:  # format 1
+        return Records()
+    kept, loops, dropped = snapshot.part("records")
+    held = {
+        name: Snapshot(json.loads(parts), tensors)
+        for name, (parts, tensors) in snapshot.part("held").items()
+    }
+    return Records([Record(*record) for record in kept], held, loops, dropped)
 
 
 def _default_tensors(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:

@@ -27,7 +27,7 @@ from surefoot.training.gradients.backward import (
 from surefoot.training.gradients.buckets import BucketSet, Layout
 from surefoot.training.gradients.reducer_cache import ReducerCache
 from surefoot.training.gradients.results import means
-from surefoot.training.state.guards import fingerprints
+from surefoot.training.nested import fingerprints
 from surefoot.training.strategies.base import Strategy
 
 
@@ -145,7 +145,7 @@ class Periodic(Strategy):
 
     def _fingerprints(self) -> dict[str, int]:
         replica = self._replica()
-        return dict(zip(replica, fingerprints(replica.items()), strict=True))
+        return dict(zip(replica, fingerprints(replica.values()), strict=True))
 
     def _load(self, values: dict[str, Tensor]) -> None:
         replica = self._replica()

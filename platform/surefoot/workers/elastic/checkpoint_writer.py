@@ -3,12 +3,14 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.codec import Spares
-from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.checkpoints.snapshot import STATE, Snapshot
+from surefoot.checkpoints.writing import SnapshotWriter
 from surefoot.protocol import messages as m
 from surefoot.storage import Storage
 from surefoot.training.state.training_state import objects_in
@@ -29,6 +31,12 @@ class Draft:
     snapshot: Snapshot
     files: Listing
     asked: int | None = None
+    # By folder, with None for those that this worker no longer holds.
+    records: Mapping[str, Snapshot | None] = field(default_factory=dict)
+    calls: int = 0
+    final: bool = False
+    within: str = ""  # the snapshot's folder, which differs for each of the `writers`
+    writers: int = 1
 
 
 class CheckpointWriter:
@@ -36,7 +44,10 @@ class CheckpointWriter:
         self._publisher = publisher
         self._job = job
         self._channel = channel
+        self._snapshots = SnapshotWriter(job, self._write_file)
         self._waiting: deque[Draft] = deque()
+        self._records: dict[str, Snapshot] = {}  # not yet written; they outlast their draft
+        self._spot_check: tuple[str, bytes] | None = None
         self._writing = False
         self._spares = Spares()
         self._changed = threading.Condition()
@@ -46,7 +57,7 @@ class CheckpointWriter:
 
     @property
     def busy(self) -> bool:
-        return self._writing or bool(self._waiting)
+        return self._writing or bool(self._waiting or self._spot_check)
 
     def save(self, draft: Draft) -> None:
         room = min(_BACKLOG_COUNT, _BACKLOG_BYTES // (draft.snapshot.size + 1))
@@ -54,6 +65,16 @@ class CheckpointWriter:
             while len(self._waiting) > room:
                 self._waiting.popleft()
             self._waiting.append(draft)
+            self._records = {
+                folder: record
+                for folder, held in draft.records.items()
+                if (record := held or self._records.get(folder))
+            }
+            self._changed.notify_all()
+
+    def save_spot_check(self, checkpoint: str, data: bytes) -> None:
+        with self._changed:
+            self._spot_check = checkpoint, data
             self._changed.notify_all()
 
     def take_spares(self) -> Spares:
@@ -71,25 +92,36 @@ class CheckpointWriter:
             with self._changed:
                 self._writing = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._waiting)
+                self._changed.wait_for(lambda: self._waiting or self._spot_check)
                 self._writing = True
-                draft = self._waiting.popleft()
-            self._channel.send(self._write(draft))
-            with self._changed:
-                self._spares = Spares(draft.snapshot.tensors)
-            del draft
+                spot_check, self._spot_check = self._spot_check, None
+            if spot_check is None:
+                self._write_oldest()
+                continue
+            with suppress(Exception):  # the checkpoint is whole without it
+                catalog.require_present(self._job)
+                self._job.write(f"{catalog.SPOT_CHECKS}/{spot_check[0]}", spot_check[1])
 
-    def _write(self, draft: Draft) -> m.Message:
-        started, folder = time.monotonic(), f"checkpoints/{draft.name}"
+    def _write_oldest(self) -> None:
+        with self._changed:
+            draft = self._waiting.popleft()
+            records = {name: it or self._records.get(name) for name, it in draft.records.items()}
+        self._channel.send(outcome := self._write(draft, records))
+        with self._changed:
+            if isinstance(outcome, m.Saved):
+                self._records = {n: it for n, it in self._records.items() if n not in records}
+            # A large record shares the memory of the snapshot that was taken with it.
+            in_use = {id(tensor) for it in self._records.values() for tensor in it.tensors}
+            self._spares = Spares(it for it in draft.snapshot.tensors if id(it) not in in_use)
+
+    def _write(self, draft: Draft, records: Mapping[str, Snapshot | None]) -> m.Message:
+        started = time.monotonic()
         try:
             self._publisher.store(draft.files, self._warn)
-            files = {
-                name: self._write_file(f"{folder}/{name}", data)
-                for name, data in draft.snapshot.files()
-            }
+            files = self._snapshots.write(draft.name, {draft.within: draft.snapshot}, records)
         except Exception as error:  # each kind of storage has errors of its own
             with suppress(Exception):
-                self._job.remove(folder)
+                self._job.remove(f"checkpoints/{draft.name}")
             return m.NotSaved(f"{type(error).__name__}: {error}", draft.asked, draft.name)
         manifest = catalog.Manifest(
             name=draft.name,
@@ -99,12 +131,15 @@ class CheckpointWriter:
             objects=objects_in(draft.snapshot),
             files=files,
             artifacts=draft.files.artifacts,
+            calls=draft.calls,
+            unstored=[it.rpartition("/")[2] for it in records if f"{it}/{STATE}" not in files],
+            final=draft.final,
         )
-        return m.Saved(manifest, time.monotonic() - started, draft.asked)
+        return m.Saved(manifest, time.monotonic() - started, draft.asked, draft.writers)
 
-    def _write_file(self, path: str, data: list[memoryview]) -> catalog.StoredFile:
+    def _write_file(self, path: str, data: catalog.Content) -> None:
         with warning_if_silent(self._warn):
-            return catalog.write_file(self._job, path, data)
+            catalog.write_file(self._job, path, data)
 
     def _warn(self, why: str) -> None:
         self._channel.send(m.NotSaved(why))

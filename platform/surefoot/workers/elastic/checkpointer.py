@@ -2,6 +2,7 @@
 
 import time
 
+from surefoot.checkpoints.codec import Encoder, Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.jobs.spec import CheckpointPolicy
 from surefoot.protocol import messages as m
@@ -36,7 +37,7 @@ class Checkpointer:
 
     def note_initial_state(self) -> None:
         """A parameter that is not finite before training, such as a mask, is no sign of trouble."""
-        self._infinite_by_design = guards.non_finite(self._state.tracked)
+        self._infinite_by_design = guards.non_finite(self._state.tracked.refreshed())
 
     def due_by_clock(self) -> bool:
         every = self._policy.every
@@ -48,18 +49,38 @@ class Checkpointer:
         due = requested or (every is not None and position.step % every == 0)
         return due and position.loop_steps > 0
 
-    def capture(self) -> Snapshot | None:
+    def capture(self, spares: Spares | None = None) -> Snapshot | None:
         """None if training has diverged: that state must not push out the last good one."""
         state = self._state
         if state.position.bad_steps or guards.non_finite(state.tracked) - self._infinite_by_design:
             return None
-        return self._strategy.export_state(copy=True, spares=self.writer.take_spares())
+        return self._strategy.export_state(copy=True, spares=spares or self.writer.take_spares())
 
-    def save(self, snapshot: Snapshot | None, reason: str, asked: int | None = None) -> None:
-        """With the output files as of their last sync. Returns at once."""
-        self._saved_at = time.monotonic()
+    def capture_final(self) -> Snapshot | None:
+        """The tracked objects alone, since no job resumes from the script's end."""
+        if guards.non_finite(self._state.tracked) - self._infinite_by_design:
+            return None
+        encoder = Encoder(copy=True, spares=self.writer.take_spares())
+        return Snapshot(self._state.encode_tracked(encoder), encoder.tensors)
+
+    def save(
+        self, snapshot: Snapshot | None, reason: str, asked: int | None = None, final: bool = False
+    ) -> str | None:
+        """With the output files as of their last sync. Returns its name at once."""
+        self._saved_at, state = time.monotonic(), self._state
         if snapshot is None:
             self._channel.send(m.NotSaved("the loss or the weights are not finite", asked))
-        else:
-            step, listing = self._state.position.step, self._files.listing
-            self.writer.save(Draft(self._stamp(), step, reason, snapshot, listing, asked))
+            return None
+        draft = Draft(
+            name=self._stamp(),
+            step=state.position.step,
+            reason=reason,
+            snapshot=snapshot,
+            files=self._files.listing,
+            asked=asked,
+            records={} if final else state.records.by_folder(),
+            calls=len(state.journal),
+            final=final,
+        )
+        self.writer.save(draft)
+        return draft.name

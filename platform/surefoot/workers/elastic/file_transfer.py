@@ -35,7 +35,8 @@ def share_listing(group: WorkerGroup, source: int, own: Listing, blobs: Blobs) -
                 starts[name] = min(start, starts.get(name, start))
         for name, start in starts.items():
             artifact = artifacts[name]
-            data = _broadcast(group, source, held[name] if sending else None, start, artifact.size)
+            sent = held[name].read(start) if sending else None
+            data = broadcast_chunks(group, source, sent, start, artifact.size)
             if name in held:
                 for _ in data:
                     pass
@@ -52,10 +53,10 @@ def _size(blob: Blob | None) -> int:
     return blob.artifact.size if blob else 0
 
 
-def _broadcast(
-    group: WorkerGroup, source: int, blob: Blob | None, start: int, size: int
+def broadcast_chunks(
+    group: WorkerGroup, source: int, sent: Iterator[bytes] | None, start: int, size: int
 ) -> Iterator[bytes]:
-    sent = blob.read(start) if blob else None
+    """The source passes its chunks, and the others None."""
     for at in range(start, size, CHUNK):
         if sent is None:
             chunk = torch.empty(min(CHUNK, size - at), dtype=torch.uint8, device=CPU)

@@ -1,14 +1,13 @@
 """The end of the script. The job has succeeded once a leader's files are stored."""
 
-import gc
-import io
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 
 from surefoot.protocol import messages as m
 from surefoot.training.comm.rounds import Call, RoundMessage
+from surefoot.training.nested import fingerprints
 from surefoot.workers.elastic.worker_session import WorkerSession
+from surefoot.workers.open_files import flush_all
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
 _END = "the end of the script"
@@ -20,8 +19,9 @@ class _Result:
 
 
 def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeout: float) -> None:
-    if (entry := session.begin_call(_END, "")) is not None:
-        session.journal.replay(entry, _END, "its last line")  # raises: the job went on from here
+    session.files.end_setup(by_loop=False)
+    if (recorded := session.begin_call(_END, "")) is not None:
+        session.journal.replay(recorded, _END, "its last line")  # raises: the job went on from here
     session.sync_files(Call(_END))
 
     def work() -> RoundMessage[_Result]:
@@ -30,9 +30,15 @@ def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeou
         session.leader.take_over()
         while not session.files.publisher.finish(1.0):  # however long the storage is down
             session.group.tick()
-        session.checkpointer.writer.finish(checkpoint_timeout)
+        checkpointer, state = session.checkpointer, session.state
+        checkpointer.writer.finish(checkpoint_timeout)
+        state.tracked = tracked = state.tracked.refreshed()
+        if session.loop_end_weights not in (None, fingerprints(it for _, it in tracked.weights())):
+            checkpointer.save(checkpointer.capture_final(), "end of the script", final=True)
+            checkpointer.writer.finish(checkpoint_timeout)
+        if session.tracing:
+            session.tracing.variables(at_end=True)
         channel.flush()
-        tracked = session.state.tracked.refreshed()
         return RoundMessage(_Result(tracked.digest() if tracked.objects else None))
 
     leaders, *_ = session.run_round(Call("the storing of the job's files"), work)
@@ -46,7 +52,4 @@ def complete_writes() -> None:
         pooled = thread.name.startswith(("ThreadPoolExecutor", "asyncio_", "Dummy"))
         if not (thread.daemon or pooled or thread in own):
             thread.join()
-    for thing in gc.get_objects():
-        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(ValueError, OSError):  # closed
-                thing.flush()
+    flush_all()

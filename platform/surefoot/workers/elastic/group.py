@@ -51,7 +51,7 @@ class ElasticGroup(WorkerGroup):
         self.own_requests: Callable[[], Requests] = Requests
         self._network = network
         self._channel = network.channel
-        self._device = network.gpu or CPU
+        self.device = network.gpu or CPU
         self._members: tuple[str, ...] = ()
         self._connected = False
         self._left_mid_round = False  # by an exception
@@ -148,7 +148,7 @@ class ElasticGroup(WorkerGroup):
         """
         self._computed = None
         if self.size > 1:
-            later = self.shares_memory and self._device == CPU
+            later = self.shares_memory and self.device == CPU
             self._unconfirmed = call, None if later else self._gather_hashes(call)
 
     def _gather_hashes(self, call: Call) -> tuple[torch.Tensor, Pending]:
@@ -173,6 +173,12 @@ class ElasticGroup(WorkerGroup):
                 raise Withdrawn
             started = None
 
+    def broadcast(self, data: bytes | None) -> bytes:
+        if self.size == 1:
+            return super().broadcast(data)
+        with self.doing("waiting"):
+            return broadcast_bytes(self.transport, 0, data)
+
     def _gather(self, data: bytes) -> list[bytes]:
         with self.doing("waiting"):
             return gather_bytes(self.transport, self.size, data)
@@ -188,7 +194,7 @@ class ElasticGroup(WorkerGroup):
         data, on_gpu = round_codec.encode(own)
         encoded, self._gpu_parts = self._gather(data), None
         if width := max(map(round_codec.bytes_on_gpu, encoded)):
-            mine = flatten(on_gpu, self._device, width)
+            mine = flatten(on_gpu, self.device, width)
             self._gpu_parts = mine.new_empty(self.size, width)
             self.wait([self.transport.all_gather(self._gpu_parts.flatten(), mine)])
             self._gather(b"")
@@ -202,7 +208,7 @@ class ElasticGroup(WorkerGroup):
         def decode(rank: int, data: bytes) -> Envelope[Body]:
             part = parts[rank] if parts is not None and round_codec.bytes_on_gpu(data) else None
             own_tensors = own.message.tensors if own and rank == self.rank else None
-            return round_codec.decode(data, part, self._device, body_type, own_tensors)
+            return round_codec.decode(data, part, self.device, body_type, own_tensors)
 
         return self._count([decode(*it) for it in enumerate(encoded)], encoded)
 

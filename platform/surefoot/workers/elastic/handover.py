@@ -9,8 +9,13 @@ from surefoot.workers.elastic.checkpointer import Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.leader import Leader
 from surefoot.workers.elastic.output_files import OutputFiles
+from surefoot.workers.elastic.spot_checks import SpotChecks
 from surefoot.workers.elastic.state_transfer import StateTransfer
 from surefoot.workers.supervisor_channel import SupervisorChannel
+
+
+class _Leaving(Exception):
+    """The job has stopped with a checkpoint, whose spot check this worker is still to take."""
 
 
 @dataclass
@@ -21,11 +26,16 @@ class Handover:
     files: OutputFiles
     leader: Leader
     checkpointer: Checkpointer
+    spot_checks: SpotChecks
     _received: Snapshot | None = None
 
     def run(self) -> Snapshot | None:
-        """Returns the job's state to a joiner. A worker that is to leave never returns."""
-        self.group.change_members(self._park, self._hand_over)
+        """Returns the job's state to a joiner. One that leaves returns only for a spot check."""
+        try:
+            self.group.change_members(self._park, self._hand_over)
+        except _Leaving:
+            self.spot_checks.leave()
+        self.spot_checks.due = True
         received, self._received = self._received, None
         return received
 
@@ -37,8 +47,20 @@ class Handover:
             if not group.outdated:
                 order: m.Save = channel.latest(m.Save)
                 self.leader.take_over()
-                self.checkpointer.save(self.checkpointer.capture(), order.reason, order.generation)
-                channel.wait(lambda: group.outdated)
+                checkpointer, checks = self.checkpointer, self.spot_checks
+                if name := checkpointer.save(
+                    checkpointer.capture(), order.reason, order.generation
+                ):
+                    checks.owe(name)
+                checks.owed_on_leaving = (
+                    checks.owed is not None and self.strategy.state.position.data is not None
+                )
+                channel.wait(
+                    lambda: group.outdated or (checks.owed_on_leaving and channel.latest(m.Leave))
+                )
+                if not group.outdated:
+                    raise _Leaving
+                checks.owed_on_leaving = False
 
     def _hand_over(self, source: int, joiners: list[int]) -> None:
         group, chain = self.group, [source, *joiners]

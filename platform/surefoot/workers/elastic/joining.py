@@ -5,17 +5,22 @@ import time
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.training.data.batching import Source
+from surefoot.training.data.seeding import reseeding
 from surefoot.training.errors import TrainingError
-from surefoot.training.state.training_state import objects_in
+from surefoot.training.state.journal import Journal, Recorded
+from surefoot.training.state.training_state import journal_in, objects_in
+from surefoot.training.variables.namespaces import call_site
+from surefoot.training.variables.script_variables import Watch
 from surefoot.workers.elastic.handover import Handover
 from surefoot.workers.elastic.replay import Replay
 from surefoot.workers.elastic.start_state import StartState
 
 
 class Joining:
-    def __init__(self, handover: Handover, replay: Replay) -> None:
+    def __init__(self, handover: Handover, replay: Replay, journal: Journal) -> None:
         self._handover = handover
         self._replay = replay
+        self._journal = journal
         self._channel, self._files = handover.channel, handover.files
         self._state = handover.strategy.state
         self._start: StartState | None = None  # only the founder has one
@@ -27,10 +32,12 @@ class Joining:
         self._start, self._load_at = start, 0
         self._channel.send(m.Restored(start.step, start.checkpoint, start.invalid))
         self._files.start_from(start.files)
+        checks = self._handover.spot_checks
+        checks.expected, checks.proven = start.spot_check, start.spot_check is None
         if start.snapshot is None or start.only is not None:
             self._handover.leader.take_over()
             return
-        journal = start.snapshot.part("journal")
+        self._replay.checkpoint, journal = start.stored, journal_in(start.snapshot)
         # The others must stop at the state's own call to load it, even if that has ended.
         for call in range(self._hold(start.snapshot)):
             self._replay.announce(call, journal[call])
@@ -41,22 +48,45 @@ class Joining:
         self._replay.learn(snapshot)
         return call
 
-    def catch_up(self, call: int, stream: Source | None) -> bytes | None:
-        """The call's journal entry; or None if the job is at this call, and its state is loaded."""
+    def put_off_loading(self) -> bool:
+        """At a `run.once` that comes before the objects of `start_from.only` are tracked."""
+        only = self._start.only if self._start else None
+        if only is None or self._load_at is None or set(only) <= self._state.tracked.objects.keys():
+            return False
+        self._load_at += 1
+        return True
+
+    def catch_up(self, call: int, stream: Source | None, loop: bool) -> Recorded | None:
+        """What the call recorded; or None if the job is at this call, and its state is loaded."""
+        variables = self._state.variables
+        if call == 0:
+            self._files.reach_first_call(new_code=bool(self._start and self._start.new_code))
+        first = loop and not variables.begun
+        if first:
+            variables.begin_loop()
         while call != self._load_at:
-            if (entry := self._replay.take(call)) is not None:
-                return entry
+            if (recorded := self._replay.take(call)) is not None:
+                return recorded
             self._wait_for_admission(call, stream)
+        if loop and not first:
+            variables.begin_loop()
+        data = Watch(variables.data) if stream else None
         self._load()
+        if stream and data and data.changes(variables.data):  # it was read as it no longer is
+            stream.close()
         self._replay.end()
+        self._journal.end_replay()
         return None
 
     def _wait_for_admission(self, call: int, stream: Source | None) -> None:
         """Or for the call's entry, if that comes first. What is slow is done before `Ready`."""
-        channel, group = self._channel, self._handover.group
+        channel, group, variables = self._channel, self._handover.group, self._state.variables
+        if stream is not None:
+            variables.begin_loop()
         while stream is not None and (cursor := channel.latest(m.Cursor)) and cursor.call == call:
             started = time.monotonic()
-            stream.batch(cursor.epoch, cursor.offset)
+            with reseeding(variables.generators):
+                stream.batch(*cursor.place)
             if time.monotonic() - started < 1:  # near enough that the others will hardly wait
                 break
         channel.send(m.Ready())
@@ -68,28 +98,61 @@ class Joining:
             channel.send(m.Admitted())
 
     def _load(self) -> None:
-        start, state = self._start, self._state
+        start, state, snapshot = self._start, self._state, self._snapshot
+        new_code = start is not None and start.new_code
         state.tracked = state.tracked.refreshed()
-        if self._snapshot is not None:
-            self._handover.strategy.load_state(self._snapshot)
+        if snapshot is not None:
+            state.restore_variables(snapshot, gap=self._journal.gap, new_code=new_code)
+            self._handover.strategy.load_state(snapshot)
+            state.records.held |= self._replay.read
+            if start is not None and new_code:
+                self._reopen_last_loop(start)
+            else:  # a new job's storage has none of them yet
+                state.records.release()
         elif start is not None and start.snapshot is not None and start.only is not None:
-            self._load_only(start.snapshot, start.only)
+            self._load_only(start, start.only)
         self._snapshot = self._start = None
         self._handover.checkpointer.note_initial_state()
-        if start is None:
-            self._files.restore(keep_newer=False)
-            return
         if self._handover.leader.leading:
             self._files.sync_alone()  # what it has written before its first call
-        self._channel.send(m.Ready())
-        self._handover.run()
-        self._channel.send(m.Admitted())
+        else:
+            self._files.end_replay()
+        if start is not None:
+            self._channel.send(m.Ready())
+            self._handover.run()
+            self._channel.send(m.Admitted())
 
-    def _load_only(self, snapshot: Snapshot, names: list[str]) -> None:
-        state, saved = self._state, objects_in(snapshot)
+    def _reopen_last_loop(self, start: StartState) -> None:
+        """Even if it had ended, since the new code may make it longer."""
+        state = self._state
+        state.records.forget(state.position.call, ended=len(state.journal) > state.position.call)
+        del state.journal[state.position.call :]
+        # What follows a loop that runs many times is between loops, and is about to run again.
+        if start.final is not None and call_site() not in self._journal.sites:
+            if misfit := state.misfit(start.final, list(state.tracked.objects)):
+                self._warn_of_final(misfit)
+            else:
+                state.restore_weights(start.final)
+
+    def _load_only(self, start: StartState, names: list[str]) -> None:
+        assert start.snapshot is not None
+        state, snapshot = self._state, start.snapshot
+        if start.final is not None:
+            if not (misfit := state.misfit(start.final, names)):
+                snapshot = start.final
+            else:
+                self._warn_of_final(misfit)
+        saved = objects_in(snapshot)
         if missing := [n for n in names if n not in state.tracked.objects or n not in saved]:
             raise TrainingError(
                 f"start_from.only names {missing}, but the checkpoint holds {saved} and the "
                 f"script tracks {list(state.tracked.objects)} before its first loop."
             )
         state.restore_only(snapshot, names)
+
+    def _warn_of_final(self, misfit: str) -> None:
+        text = (
+            f"The weights are those of the last loop's end, since the source's script changed "
+            f"{misfit} afterwards into something that does not fit this one's."
+        )
+        self._channel.event("warning", text)

@@ -10,7 +10,9 @@ from contextlib import suppress
 
 from surefoot.protocol.reports import MetricPoint
 from surefoot.training.comm.rounds import Call, Withdrawn
+from surefoot.training.variables.script_variables import ScriptVariables
 from surefoot.workers.elastic.group import ElasticGroup
+from surefoot.workers.elastic.leaders_variables import LeadersVariables
 from surefoot.workers.elastic.output_files import OutputFiles
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
@@ -18,11 +20,19 @@ from surefoot.workers.supervisor_channel import SupervisorChannel
 class Leader:
     """Every worker has one. `leading` says whether it is this worker's turn."""
 
-    def __init__(self, group: ElasticGroup, channel: SupervisorChannel, files: OutputFiles) -> None:
+    def __init__(
+        self,
+        group: ElasticGroup,
+        channel: SupervisorChannel,
+        files: OutputFiles,
+        variables: ScriptVariables,
+    ) -> None:
         self.leading = False
         self._group = group
         self._channel = channel
         self._files = files
+        self._variables = variables
+        self._changes: LeadersVariables | None = None  # in the block that has begun
         # Kept until the leader has delivered its own, as it may die first.
         self._unsent: deque[MetricPoint] = deque(maxlen=100_000)
         self._answer: bool | None = None  # to `run.is_leader`, until the next round
@@ -57,21 +67,35 @@ class Leader:
             return self._answer
         # In a step, a script may ask on some workers only, as when it prints every few seconds.
         group, call = self._group, Call("run.is_leader", line, tentative=2 if in_step else 0)
+        changes = LeadersVariables(self._variables, group, line) if group.size > 1 else None
         try:
-            self._answer = not self._files.sync(call, unless=lambda: group.rank == 0)
+            message = self._files.sync(call, block=True, unless=lambda: group.rank == 0)
         except Withdrawn:
             self._answer = self.leading
             return self._answer
-        if self._answer:
+        self._answer, self._changes = message is None, changes
+        if message is None:
             self.take_over()
             self._awaited_at = None if in_step and group.size == 1 else call
-        elif not in_step:
+            return True
+        assert changes is not None
+        changes.receive(message.tensors)
+        if not in_step or changes.opens_files:
             self._files.restore()
-        return self._answer
+        return False
+
+    def close_block(self) -> None:
+        """The script's part of it is over. This waits for nobody."""
+        if self._changes is not None:
+            self._changes.close(leading=bool(self._answer))
 
     def end_block(self) -> None:
         """Comes before every other round, and at each step's end."""
-        call, self._awaited_at, self._answer = self._awaited_at, None, None
-        if call is not None:
-            with suppress(Withdrawn):
-                self._files.sync(call, quick=bool(call.tentative))
+        self.close_block()
+        call, changes = self._awaited_at, self._changes
+        self._awaited_at = self._answer = self._changes = None
+        with suppress(Withdrawn):
+            if call is not None:
+                self._files.sync(call, block=True, attached=changes and changes.message)
+            if changes is not None:
+                changes.send_large()

@@ -36,8 +36,10 @@ def train(worker: Worker) -> None:
             complete_writes()
             finish(session, worker.channel, spec.step_timeout)
     except BaseException:
-        worker.joining = not session.has_trained
-        if session.leader.leading:  # its files may show what went wrong
+        checks = session.spot_checks
+        worker.joining = checks.others_passed if checks.failed else not session.has_trained
+        # Its files may show what went wrong.
+        if session.leader.leading and not checks.failed:
             with suppress(OSError):
                 session.files.sync_alone()
             session.files.publisher.finish(spec.step_timeout)
@@ -62,8 +64,9 @@ def _open_session(worker: Worker) -> WorkerSession:
     channel.wait(lambda: channel.latest(m.Begin))
     founder = channel.latest(m.Begin).founder
     group = ElasticGroup(worker.progress, network, launch, founder)
-    session = WorkerSession(launch, config, group, worker.progress, channel)
+    session = WorkerSession(launch, config, group, worker.progress, channel, worker.folder / "code")
     worker.heartbeat.more_usage = partial(_usage, session, config.device)
+    worker.before_exit.append(session.spot_checks.wait_before_exit)
     worker.before_exit.append(partial(session.checkpointer.writer.finish, spec.step_timeout))
     worker.before_exit.append(partial(session.files.publisher.finish, _LAST_UPLOAD))
     if founder:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from surefoot.checkpoints import catalog
-from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.checkpoints.snapshot import Snapshot, files_within
 from surefoot.jobs.spec import JobSpec
 from surefoot.storage import Storage
 from surefoot.training.errors import TrainingError
@@ -13,6 +14,18 @@ from surefoot.workers.elastic.blobs import Blob
 from surefoot.workers.synced_folder import DamagedCopy
 
 Download = Callable[[catalog.Artifacts], dict[str, Blob]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint, and where it lies."""
+
+    holder: Storage
+    folder: str
+    manifest: catalog.Manifest
+
+    def read(self, within: str = "") -> Snapshot:
+        return Snapshot.read(self.holder, self.folder, self.manifest, within)
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,10 @@ class StartState:
     files: dict[str, Blob] = field(default_factory=dict)  # of `run.output_dir`
     invalid: tuple[str, ...] = ()
     metrics: list[list[object]] = field(default_factory=list)
+    stored: Stored | None = None
+    spot_check: str | None = None
+    new_code: bool = False  # the state is another job's
+    final: Snapshot | None = None  # as that job's script left it, if that changed the weights
 
 
 def find_start_state(
@@ -35,7 +52,9 @@ def find_start_state(
         try:
             if isinstance(found, catalog.InvalidCheckpoint):
                 raise found
-            start = _read(job, found.folder, found, download)
+            if found.final:
+                continue
+            start = _read(Stored(job, found.folder, found), download)
             metrics = catalog.read_file(
                 job, f"{found.folder}/{catalog.METRICS}", found.files[catalog.METRICS]
             )
@@ -46,7 +65,11 @@ def find_start_state(
             if invalid:
                 catalog.require_present(job)
             return replace(
-                start, checkpoint=found.name, invalid=passed_over, metrics=json.loads(metrics)
+                start,
+                checkpoint=found.name,
+                invalid=passed_over,
+                metrics=json.loads(metrics),
+                spot_check=_spot_check(job, found.name),
             )
     catalog.require_present(job)
     if invalid:
@@ -57,14 +80,19 @@ def find_start_state(
     if spec.start_from is None:
         return StartState(invalid=_half_written(job, ""))
     inputs = catalog.inputs_of(storage, job_id)
-    start = _read(inputs, catalog.START, catalog.read_manifest(inputs, catalog.START), download)
+    stored = Stored(inputs, catalog.START, catalog.read_manifest(inputs, catalog.START))
+    start = _read(stored, download)
+    final = stored.read(catalog.FINAL) if files_within(stored.manifest, catalog.FINAL) else None
     if spec.start_from.only is not None:
-        return StartState(start.snapshot, spec.start_from.only)
-    assert start.snapshot is not None
-    # The last loop is opened again even if it had ended, since the new code may make it longer.
-    parts, call = start.snapshot.parts, start.snapshot.part("position")["call"]
-    parts["journal"] = parts["journal"][:call]
-    return start
+        return StartState(start.snapshot, spec.start_from.only, final=final)
+    return replace(start, new_code=True, final=final)
+
+
+def _spot_check(job: Storage, checkpoint: str) -> str | None:
+    """The job may have ended before it was written."""
+    with suppress(FileNotFoundError, ValueError):
+        return json.dumps(json.loads(job.read(f"{catalog.SPOT_CHECKS}/{checkpoint}")))
+    return None
 
 
 def _half_written(job: Storage, after: str) -> tuple[str, ...]:
@@ -73,13 +101,12 @@ def _half_written(job: Storage, after: str) -> tuple[str, ...]:
     return (f"checkpoints/{names[-1]} was never finished{more}",) if names else ()
 
 
-def _read(
-    holder: Storage, folder: str, manifest: catalog.Manifest, download: Download
-) -> StartState:
+def _read(stored: Stored, download: Download) -> StartState:
+    folder, manifest = stored.folder, stored.manifest
     try:
         files = download(manifest.artifacts)
     except FileNotFoundError as error:
         raise catalog.InvalidCheckpoint(f"{folder} lacks an output file: {error}") from None
     except DamagedCopy as error:
         raise catalog.InvalidCheckpoint(f"in {folder}, {error}") from None
-    return StartState(Snapshot.read(holder, folder, manifest), step=manifest.step, files=files)
+    return StartState(stored.read(), step=manifest.step, files=files, stored=stored)

@@ -4,7 +4,9 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from surefoot.checkpoints.codec import unpack
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
@@ -13,9 +15,14 @@ from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.comm.rounds import Body, Call, RoundMessage, no_work
 from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch, Source
+from surefoot.training.gradients.backward import BackwardRequest
+from surefoot.training.nested import fingerprints
+from surefoot.training.once import Once
 from surefoot.training.progress import Progress
-from surefoot.training.session import Session
+from surefoot.training.session import OpenLoop, Session
 from surefoot.training.state import guards
+from surefoot.training.state.journal import Recorded
+from surefoot.training.variables.script_variables import Watch
 from surefoot.workers.elastic.checkpointer import Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.handover import Handover
@@ -24,10 +31,11 @@ from surefoot.workers.elastic.leader import Leader
 from surefoot.workers.elastic.output_files import OutputFiles
 from surefoot.workers.elastic.replay import Replay
 from surefoot.workers.elastic.round_codec import Requests
+from surefoot.workers.elastic.spot_checks import SpotChecks
 from surefoot.workers.elastic.stamps import stamper
 from surefoot.workers.elastic.throughput import ThroughputMeter
 from surefoot.workers.elastic.time_budget import TimeBudget
-from surefoot.workers.elastic.tracing import trace
+from surefoot.workers.elastic.tracing import Tracing
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
 
@@ -43,7 +51,7 @@ class _LoopEnd:
     line: str
     fingerprints: list[int]
     snapshot: Snapshot | None
-    captured: bool  # this worker led, and so has tried to take that snapshot
+    data: Watch | None  # if this worker led, and so has tried to take that snapshot
 
 
 class WorkerSession(Session):
@@ -56,18 +64,26 @@ class WorkerSession(Session):
         group: ElasticGroup,
         progress: Progress,
         channel: SupervisorChannel,
+        working: Path,
     ) -> None:
         super().__init__(config, group, progress)
         job = Storage(launch.storage_url).job(launch.job_id)
         strategy, stamp = self.strategy, stamper(launch.attempt, channel)
-        self.files = files = OutputFiles(config.output_dir, job, group, channel, stamp)
-        self.leader = Leader(group, channel, files)
-        self.checkpointer = Checkpointer(
+        self.state.variables.folder = str(working.parent)
+        self.files = files = OutputFiles(config.output_dir, working, job, group, channel, stamp)
+        self.leader = Leader(group, channel, files, self.state.variables)
+        self.checkpointer = checkpointer = Checkpointer(
             launch.spec.checkpoint, strategy, files, job, channel, stamp
         )
-        self._replay = Replay(channel, files)
-        self._handover = Handover(group, channel, strategy, files, self.leader, self.checkpointer)
-        self.joining = Joining(self._handover, self._replay)
+        self.spot_checks = checks = SpotChecks(self, checkpointer.writer.save_spot_check)
+        self._replay = Replay(channel, files, job)
+        self._handover = Handover(
+            group, channel, strategy, files, self.leader, checkpointer, checks
+        )
+        self.joining = Joining(self._handover, self._replay, self.journal)
+        self.tracing = Tracing(self.state, channel) if config.verifying else None
+        self.loop_end_weights: list[int] | None = None  # their fingerprints, of the last loop
+        self._alone = False  # the founder makes this call before it has the job's state
         self.live = False  # this worker's state is the job's
         self.has_trained = False  # its script and data have proved to be the job's too
         self._breakpoints = launch.breakpoints
@@ -75,7 +91,7 @@ class WorkerSession(Session):
         self._script_thread = os.getpid(), threading.current_thread()
         self._calls = 0
         self._line = ""  # of the call in progress
-        self._in_evaluation = self._streaming = False
+        self._streaming = False
         self._loop_end: _LoopEnd | None = None
         self._rounds_at_boundary = 0
         self._files_changed, self._files_budget = False, TimeBudget()
@@ -85,7 +101,7 @@ class WorkerSession(Session):
 
     def _requests(self) -> Requests:
         if not self.leader.leading:
-            return Requests()
+            return Requests(sync_files=self._files_changed)
         return Requests(
             checkpoint=self.checkpointer.due_by_clock(),
             sync_files=self._files_changed,
@@ -95,40 +111,79 @@ class WorkerSession(Session):
     def run_round(
         self, call: Call, work: Callable[[], RoundMessage[Body]]
     ) -> list[RoundMessage[Body]]:
+        self._before_round()
+        return super().run_round(call, work)
+
+    def run_once(self, call: Call, once: Once) -> None:
+        self.spot_checks.owed = None  # after a resume, it may rightly give another result
+        if self._alone:
+            with self.sharing_out(reseed_own=False):
+                once.call()
+            return
+        self._before_round()
+        self.leader.take_over_if_first()
+        super().run_once(call, once)
+
+    def _before_round(self) -> None:
+        self.spot_checks.stop_if_leaving()
         self.has_trained = True
         self.leader.end_block()
-        return super().run_round(call, work)
+
+    def before_backward(self, request: BackwardRequest) -> None:
+        if self.spot_checks.leaving:
+            self.spot_checks.take_owed(request)
+        self._before_round()
+        if self.tracing and self.group.rank == 0 and not request.ordinal:
+            self.tracing.variables(at_end=False)
+        self.spot_checks.before_backward(request)
 
     def sync_files(self, call: Call) -> None:
         self.has_trained, self._files_changed = True, False
         self.leader.end_block()
         self.files.sync(call)
+        if self.tracing:
+            self.tracing.not_kept(self.files.not_kept())
         self.leader.take_over_if_first()
 
     def close_loop(self) -> None:
         super().close_loop()
         self.leader.end_block()
 
-    def begin_call(self, call: str, line: str, stream: Source | None = None) -> bytes | None:
+    def begin_call(self, call: str, line: str, stream: Source | None = None) -> Recorded | None:
+        self.spot_checks.stop_if_leaving()
         self.close_loop()
         number, self._calls = self._calls, self._calls + 1
-        self._line, self._streaming = line, stream is not None
-        self.state.position.call, self._in_evaluation = number, call == "evaluate"
-        if not self.live:
-            if (entry := self.joining.catch_up(number, stream)) is not None:
-                return entry
+        self._line, self._streaming, loop = line, stream is not None, call == "steps"
+        self.state.position.call, self.files.moment = number, 2 * number
+        if loop:
+            self.files.end_setup(by_loop=True)
+            if self.tracing:
+                self.tracing.begin_loop()
+        self._alone = not self.live and call == "once" and self.joining.put_off_loading()
+        if self.live and loop:
+            if not self.state.variables.begun:  # the state may have been loaded before `run.track`
+                self.checkpointer.note_initial_state()
+            self.state.variables.begin_loop()
+            self.spot_checks.begin_loop()
+        elif not self.live and not self._alone:
+            if (recorded := self.joining.catch_up(number, stream, loop)) is not None:
+                return recorded
             self.live, self._rounds_at_boundary = True, self.group.rounds
             self.progress.step = self.state.position.step
             self.leader.take_over_if_first()
             if number < len(self.state.journal):  # the state is that of this loop's end
                 self._replay.announce(number, self.state.journal[number])
-        return self.state.journal[number] if number < len(self.state.journal) else None
+                self.loop_end_weights, self.files.moment = self._fingerprints(), 2 * number + 1
+                return Recorded(unpack(self.state.journal[number]), {}, just_loaded=True)
+        return None
 
-    def record(self, entry: bytes) -> None:
-        self.state.journal.append(entry)
-        # A loop also ends when its body raises, so its end is announced only after a round.
-        if self._in_evaluation:
-            self._announce_last_call()
+    def record(self, entry: Callable[[], bytes]) -> None:
+        self.state.journal.append(entry())
+        self.files.moment += 1
+        self._announce_last_call()
+
+    def _fingerprints(self) -> list[int]:
+        return fingerprints(tensor for _, tensor in self.strategy.replicated_weights())
 
     def _announce_last_call(self) -> None:
         if self.group.rank == 0:
@@ -141,12 +196,13 @@ class WorkerSession(Session):
             with self.strategy.global_model():
                 self.sync_files(Call("a checkpoint"))
                 if self.leader.leading:
-                    self.checkpointer.save(self.checkpointer.capture(), "periodic")
+                    self._save(self.checkpointer.capture(), "periodic")
         else:
             self._sync_files_if_cheap()
         self.leader.forget_metrics(group.requests.forget_metrics_before)
         if self.leader.leading and self._streaming:
-            self.progress.cursor = m.Cursor(position.call, position.epoch, position.offset)
+            place = position.epoch, position.offset, position.loop_batches
+            self.progress.cursor = m.Cursor(position.call, place)
         if group.requests.park or position.step in self._breakpoints:
             with self.strategy.global_model():
                 self.sync_files(Call("a change of workers"))
@@ -154,13 +210,17 @@ class WorkerSession(Session):
             self.leader.take_over_if_first()
         self._rounds_at_boundary, group.requests = group.rounds, Requests()
 
+    def _save(self, snapshot: Snapshot | None, reason: str, data: Watch | None = None) -> None:
+        if name := self.checkpointer.save(snapshot, reason):
+            self.spot_checks.owe(name, data)
+
     def _begin_step(self, opening: Call | None) -> None:
         group, onward = self.group, Call("the next step", self._line)
         self.leader.end_block()
         if opening is not None:
             self.run_round(opening, no_work)
         elif group.size > 1 and guards.replica_check_due(self.state.position.step):
-            self._compare_replicas(onward, guards.fingerprints(self.strategy.replicated_weights()))
+            self._compare_replicas(onward, self._fingerprints())
         elif group.rounds == self._rounds_at_boundary:  # requests travel only in rounds
             self.run_round(onward, no_work)
         self.leader.take_over_if_first()
@@ -170,36 +230,47 @@ class WorkerSession(Session):
         if self.group.requests.sync_files:
             with self._files_budget.spending():
                 self.sync_files(Call("a copy of the output files"))
-        elif self.leader.leading and not self._files_budget.delay:
+        elif not self._files_budget.delay:
             with self._files_budget.spending():
                 self._files_changed = self.files.changed()
                 if self._files_changed and self.group.size == 1:
                     self.sync_files(Call("a copy of the output files"))
 
-    def _compare_replicas(self, call: Call, fingerprints: list[int]) -> None:
-        messages = self.run_round(call, lambda: RoundMessage(_Fingerprints(fingerprints)))
+    def _compare_replicas(self, call: Call, weights: list[int]) -> None:
+        messages = self.run_round(call, lambda: RoundMessage(_Fingerprints(weights)))
         names = (name for name, _ in self.strategy.replicated_weights())
         replicas = (message.body.weights for message in messages)
         guards.compare_replicas(names, replicas, self.state.position.step)
 
     def after_step(self, batch: Batch, scaling: BatchScaling) -> None:
+        self.spot_checks.stop_if_leaving()
+        if self.spot_checks.failed:
+            return
+        self.leader.close_block()
         group, position, self.has_trained = self.group, self.state.position, True
         if self._timed_generation != group.generation:  # the supervisor times recoveries
             self._timed_generation = group.generation
             self._channel.send(m.Stepped(group.generation, self.progress.step or 0))
             self._meter.restart()
         else:
-            series = self._meter.add_step(sum(batch.sizes), group.size, scaling, position.noise)
+            series = self._meter.add_step(batch.samples, group.size, scaling, position.noise)
             if series and self.leader.leading:
                 self.leader.log(series, position.step - 1)
-        if self.config.verifying and group.rank == 0:
-            self._channel.send(m.Trace(position.step, trace(self.state)))
+        if self.tracing and self.loop and group.rank == 0:
+            self.tracing.after_step(self.loop)
 
-    def end_loop(self, line: str) -> None:
-        first = self.group.rank == 0
-        fingerprints = guards.fingerprints(self.strategy.replicated_weights())
-        snapshot = self.checkpointer.capture() if first else None
-        self._loop_end = _LoopEnd(line, fingerprints, snapshot, first)
+    def cuts_short(self, loop: OpenLoop) -> bool:
+        return self.tracing is not None and self.tracing.cuts_short(loop)
+
+    def end_loop(self, loop: OpenLoop) -> None:
+        # A loop also ends when its body raises, so its end is announced only after a round.
+        state, first = self.state, self.group.rank == 0
+        self.loop_end_weights = weights = self._fingerprints()
+        spares = self.checkpointer.writer.take_spares() if first else None
+        state.journal.append(self.journal.of_loop(loop.site, weights, spares))
+        snapshot = self.checkpointer.capture(spares) if first else None
+        data = Watch(state.variables.data) if first else None
+        self._loop_end = _LoopEnd(loop.line, weights, snapshot, data)
 
     def after_loop(self) -> None:
         super().after_loop()
@@ -209,8 +280,10 @@ class WorkerSession(Session):
         self._compare_replicas(Call("the end of the loop", end.line), end.fingerprints)
         self.sync_files(Call("the loop's output files"))
         self._announce_last_call()
-        if end.captured:
-            self.checkpointer.save(end.snapshot, "end of a loop")
+        self.files.moment += 1
+        if end.data is not None:
+            self._save(end.snapshot, "end of a loop", end.data)
+        self.state.records.release()
         if not self.leader.leading:
             self.files.restore()
 
@@ -219,12 +292,17 @@ class WorkerSession(Session):
 
     def is_leader(self, line: str) -> bool:
         in_step = self.loop is not None
-        may_wait = self.live and self._on_script_thread() and self.in_script()
+        if self.spot_checks.leaving:
+            return False
+        may_wait = self._on_script_thread() and self.in_script()
+        if may_wait and not self.live and not self.leader.leading:
+            self.files.restore_for_replay(self._calls - 1, in_block=True)
+        may_wait &= self.live
         if not may_wait or self.in_round or (in_step and self.locks_held):
             return self.leader.leading
         self.after_loop()
         return self.leader.begin_block(line, in_step)
 
     def log(self, values: dict[str, float]) -> None:
-        if self.live or self.leader.leading:
+        if (self.live or self.leader.leading) and not self.spot_checks.leaving:
             self.leader.log(values, self.state.position.step)
