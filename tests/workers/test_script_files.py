@@ -57,6 +57,8 @@ def test_a_fork_goes_on_with_a_log_and_writes_its_own_settings(tmp_path):
     train = """
     (run.output_dir / "settings").write_text(str(run.params))
     log = open(run.output_dir / "log", "w")
+    if run.is_leader:
+        print("begins")
     for step in run.steps(data, batch_size=8, micro_batch_size=2, max_steps=run.params["steps"]):
         print(step.index, file=log)
     """

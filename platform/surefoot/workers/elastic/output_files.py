@@ -89,7 +89,7 @@ class OutputFiles:
         due = sum(blob.artifact.since <= moment for blob in self.listing.blobs.values())
         if self._replayed != (self.listing.stamp, due):
             self._replayed = self.listing.stamp, due
-            self.restore(keep_newer=False, until=moment)
+            self.restore(keep_newer=call < 0, until=moment)  # see `reach_first_call`
 
     def end_replay(self) -> None:
         """What the replay has written was written before, and by a worker that had the weights."""
