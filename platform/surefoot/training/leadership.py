@@ -8,6 +8,14 @@ from types import CodeType, FrameType
 
 from surefoot.training.comm.rounds import caller
 
+_TESTS = (
+    "POP_",
+    "JUMP_IF_",
+    "UNARY_NOT",
+    "TO_BOOL",
+    "COPY",
+)  # instructions, by how their names begin
+
 
 class StillLeader:
     """True or false as `run.is_leader` is, wherever it is tested."""
@@ -27,21 +35,27 @@ class StillLeader:
     def __int__(self) -> int:
         return int(bool(self))
 
+    def __float__(self) -> float:
+        return float(bool(self))
+
+    def __deepcopy__(self, _: object) -> "StillLeader":
+        return self
+
     def __repr__(self) -> str:
         return repr(bool(self))
 
 
-def is_assigned(frame: FrameType) -> bool:
-    """Whether the attribute that the frame is reading goes straight into a variable."""
-    return any(frame.f_lasti in offsets for offsets in _assigned_attributes(frame.f_code))
+def may_be_kept(frame: FrameType) -> bool:
+    """Whether the frame does anything but test the attribute that it is reading."""
+    return any(frame.f_lasti in offsets for offsets in _untested(frame.f_code))
 
 
 @cache
-def _assigned_attributes(code: CodeType) -> list[range]:
-    pairs = list(pairwise(dis.get_instructions(code)))
+def _untested(code: CodeType) -> list[range]:
+    listed = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
     return [
         range(load.offset, following.offset)
-        for (load, following), (_, after) in pairwise(pairs)
+        for (load, following), (_, after) in pairwise(pairwise(listed))
         if load.argval == "is_leader"
-        and (following.opname.startswith("STORE_") or after.opname == "STORE_ATTR")
+        and not (following.opname.startswith(_TESTS) or after.opname == "IS_OP")
     ]

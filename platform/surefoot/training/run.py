@@ -17,7 +17,7 @@ from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.evaluation import Evaluation
 from surefoot.training.gradients.results import read_scalars
-from surefoot.training.leadership import StillLeader, is_assigned
+from surefoot.training.leadership import StillLeader, may_be_kept
 from surefoot.training.local import LocalSession, local_config
 from surefoot.training.loop import Steps
 from surefoot.training.once import Once, receive
@@ -74,7 +74,7 @@ class Run(Public):
     @property
     def is_leader(self) -> bool:
         """True on one worker. The others wait here until its next call, to stand in if it dies."""
-        if self._session.loop is None and is_assigned(sys._getframe(1)):
+        if self._session.loop is None and may_be_kept(sys._getframe(1)):
             return cast(bool, StillLeader(self._session.is_leader))
         return self._session.is_leader(caller())
 
