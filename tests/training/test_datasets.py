@@ -102,7 +102,9 @@ def test_shares_stay_exact_far_into_a_mix():
     mix = Mix(dict.fromkeys(weights, range(9)), weights, shuffle=True, endless=False)
     drawn = [mix.draw(10**15 + place) for place in range(1000)]
     assert Counter(number for number, _ in drawn) == {0: 500, 1: 300, 2: 200}
-    assert len(set(drawn)) == 1000
+    for number in range(3):
+        taken = [count for source, count in drawn if source == number]
+        assert taken == list(range(taken[0], taken[0] + len(taken)))
 
 
 def test_datasets_of_one_length_are_shuffled_apart(local):
