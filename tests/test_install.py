@@ -18,7 +18,7 @@ def _call(*command, **more):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_demo_runs_from_an_installed_copy(tmp_path, source):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)

@@ -68,6 +68,7 @@ def test_systems_whose_losses_differ_are_reported(loss, problems):
 
 @pytest.mark.slow
 @pytest.mark.ray
+@pytest.mark.long
 def test_a_quick_run_beside_torchrun(tmp_path):
     command = [sys.executable, "-m", "benchmarks.peers", "--quick", "--cpu", "--models", "mlp"]
     command += ["--measures", "step", "kill", "--systems", "surefoot", "torchrun"]

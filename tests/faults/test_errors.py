@@ -10,6 +10,7 @@ from tests.support import mlp
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]  # a test may start cold nodes
 
 
+@pytest.mark.slow
 def test_a_crash_at_one_step_is_tried_three_times(spread):
     crash = "if step.index == 5: os.kill(os.getpid(), 11)"
     script = mlp.script(setup="import resource; resource.setrlimit(4, (0, 0))", in_loss=crash)

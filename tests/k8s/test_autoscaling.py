@@ -99,6 +99,7 @@ def test_pods_scale_from_zero_with_a_job_and_back(namespace, operator, start_ser
     assert never.now()["state"] == "queued"
 
 
+@pytest.mark.long
 def test_two_jobs_that_each_need_every_pod_take_turns(operator, start_server, tmp_path):
     server = start_server()
     first, second = (PacedJob(server, tmp_path, n, workers=2, resources=ON_SPOT) for n in "ab")

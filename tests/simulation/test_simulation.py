@@ -44,6 +44,7 @@ def growing_at_once():
             yield seed, names
 
 
+@pytest.mark.slow
 def test_the_source_dies_at_each_point_of_a_state_transfer():
     rolled_back = Counter()
     for seed, names in islice(growing_at_once(), 2):
@@ -72,6 +73,7 @@ def test_an_abandoned_all_reduce_cannot_write_to_the_next_try():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_worker_dies_at_each_point_of_a_job():
     """After every other one the leader dies too, a few points later."""
     seed, names = next(growing_at_once())

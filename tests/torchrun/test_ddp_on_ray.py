@@ -64,6 +64,7 @@ def runs_in(lines):
     return [line.split()[1:] for line in lines if line.startswith("training ")]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_kill_and_a_bug_fails_it_with_its_own_traceback(tmp_path):
     spec = {"kind": "torchrun", "resources": {"cpu": 1, "gpu": 1}}
     with RayCluster(cpus=2, gpus=2) as cluster:

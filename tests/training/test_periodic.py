@@ -148,6 +148,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_each_method_learns_real_images_through_upsets(tmp_path, method):
     need(FASHION.is_dir(), "Debian's dataset-fashion-mnist")
     train = f"""

@@ -89,7 +89,8 @@ def test_activation_checkpointing_draws_the_same_dropout_again(tmp_path):
     assert jobs[0].report.digest == jobs[1].report.digest
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def test_a_compiled_model(tmp_path, backend):
     compiled = f"plain, model = model, torch.compile(model, backend={backend!r})"
     train = join(compiled, "result = plain.state_dict", LOOP)
