@@ -114,6 +114,7 @@ def test_jobs_queue_shrink_preempt_and_time_out(server, cluster, tmp_path):
     until(lambda: not supervisors(cluster) and not server.client.cluster()["nodes"][0]["gpus_used"])
 
 
+@pytest.mark.slow
 def test_ray_sees_a_waiting_jobs_demand_come_and_go(server, cluster, tmp_path):
     command, pipe = [sys.executable, "-c", PENDING, cluster.address], subprocess.PIPE
     with subprocess.Popen(command, env=cluster.env, stdin=pipe, stdout=pipe, bufsize=0) as ray:
@@ -138,6 +139,7 @@ def test_ray_sees_a_waiting_jobs_demand_come_and_go(server, cluster, tmp_path):
             until(lambda left=left: pending() == left, describe=pending)
 
 
+@pytest.mark.slow
 def test_training_goes_on_whatever_happens_to_servers_and_the_database(
     server, make_server, cluster, postgres, tmp_path
 ):

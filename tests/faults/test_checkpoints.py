@@ -30,6 +30,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_the_newest_valid_checkpoint_is_used_and_with_none_the_job_fails(spread):
     with spread(mlp.SCRIPT, 2, [9, 11], checkpoint=EVERY_TWO) as job:
         workers = job.run_to(9).workers

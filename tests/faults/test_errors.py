@@ -20,6 +20,7 @@ def test_a_crash_at_one_step_is_tried_three_times(spread):
     assert [cause for _, cause in job.losses()] == ["crashed"] * 6
 
 
+@pytest.mark.slow
 def test_an_allocation_that_fails_is_named_and_not_retried(spread):
     with spread(mlp.script(in_loss="if step.index == 5: torch.empty(1 << 46)"), 2) as job:
         report = job.fail()

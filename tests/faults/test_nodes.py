@@ -39,6 +39,7 @@ if step.index == 5 and os.path.exists(os.environ["MARKS"] + "/" + os.environ["NO
     assert len(set(cursed)) == 1 and last not in cursed
 
 
+@pytest.mark.slow
 def test_a_killed_node_and_notice_to_one_and_to_all_cost_no_step(site, server, tmp_path):
     def listed(node):
         return node in [found["id"] for found in server.client.cluster()["nodes"]]

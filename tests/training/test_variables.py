@@ -240,3 +240,17 @@ def test_timers_progress_bars_and_trackers_stop_nothing(tmp_path):
         os.system(f"rm -r {{scratch}}")
     """
     ends_as_calm(tmp_path, script(SETUP, TRACK, train), 5, 14, 20)
+
+
+@pytest.mark.slow
+def test_a_leader_that_dies_with_a_large_variable_of_its_own_fails_the_job_by_name(tmp_path):
+    train = f"""
+    from surefoot.workers.elastic.leaders_variables import LeadersVariables
+    send = LeadersVariables.send_large
+    LeadersVariables.send_large = lambda it: (it.group.rank or die_once(), send(it))
+    for step in {STEPS}:
+        {UPDATE}
+        if run.is_leader:
+            wide = torch.zeros(20_000)
+    """
+    assert "before it had passed on wide" in failure(tmp_path, SETUP, TRACK, train).report.reason

@@ -169,3 +169,35 @@ def test_a_fork_keeps_its_own_settings_between_loops(tmp_path):
     spec = {"exact": True, "params": {"steps": 5}}
     fork = run(tmp_path, text, 2, source=source, start_from={"job": "it"}, **spec)
     assert_close(fork.load(), run(tmp_path, text, **spec).load(), 0)
+
+
+@pytest.mark.slow
+def test_a_fork_that_the_final_weights_do_not_fit_takes_those_of_the_loops_end(tmp_path):
+    plain = script(REGRESSION, FIT, TUNE)
+    source = run(
+        tmp_path, script(REGRESSION, FIT, TUNE, "model.append(nn.Linear(1, 1))"), params={"lr": 0.1}
+    )
+    fork = run(tmp_path, plain, source=source, start_from={"job": "it", "only": ["model"]})
+    assert "those of the last loop's end" in fork.events("warning")[0].message
+    assert torch.equal(fork.load()["0.weight"], source.load()["0.weight"])
+
+
+@pytest.mark.slow
+def test_a_large_value_that_a_replay_cannot_make_again_is_named(tmp_path):
+    train = """
+    from surefoot.training.variables import script_variables
+    script_variables.REPLAYED_BYTES = 0
+    opt = torch.optim.SGD(model.parameters(), 0.1)
+    run.track(model=model, opt=opt)
+    fit(model, opt, data, 2)
+    soft = model(x.to(device)).detach()
+    fit(model, opt, data, 4)
+    """
+    with Job(tmp_path, script(REGRESSION, FIT, train), 1, [4]) as job:
+        job.run_to(4)
+        job.stop()
+        lost = next(file for name, file in newest(job).files.items() if "-weights-" in name)
+        job.storage.remove(lost.location("", ""))
+        job.resume(1)
+        assert "soft came out differently in a replay" in job.fail().reason
+    assert "replayed without what call 0 recorded" in job.events("warning")[0].message
