@@ -201,6 +201,11 @@ def list_checkpoints(job: Storage) -> list[Manifest]:
     return [found for found in committed(job) if isinstance(found, Manifest)]
 
 
+def newest_resumable(job: Storage) -> Manifest | None:
+    """It reads no older manifest, and checks no file."""
+    return next((it for it in committed(job) if isinstance(it, Manifest) and not it.final), None)
+
+
 def copy_start(source: Storage, target: Storage, *, with_artifacts: bool) -> Manifest:
     """Copy one job's newest valid checkpoint in as the start of another, and its final weights."""
     problems, manifests = [], list_checkpoints(source)

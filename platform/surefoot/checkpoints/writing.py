@@ -72,8 +72,7 @@ class SnapshotWriter:
     def _read_newest(self) -> _Stored:
         """What another worker, or an earlier attempt, has left."""
         found, job = _Stored(), self._job
-        listed = (it for it in catalog.committed(job) if isinstance(it, catalog.Manifest))
-        if (manifest := next((it for it in listed if not it.final), None)) is None:
+        if (manifest := catalog.newest_resumable(job)) is None:
             return found
         for name, state in manifest.files.items():
             folder, last = posixpath.split(name)

@@ -240,7 +240,7 @@ class Cursor:
     """Where the live loop is in a stream, so that joiners can read ahead to it."""
 
     call: int
-    place: tuple[int, int, int]  # a `Place` in the data
+    place: tuple[int, int, int]  # the arguments of `Source.batch`
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ _hosted: Session | None = None
 
 @contextmanager
 def hosting(session: Session) -> Iterator[None]:
-    """Make `init` hand out this session. What the script draws before that call is seeded too."""
+    """Make `init` use this `Session`, and seed what the script draws before that call."""
     global _hosted
     _hosted = session
     reseed(derive(session.config.seed, "before init"))

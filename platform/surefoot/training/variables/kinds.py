@@ -163,9 +163,7 @@ def named_items(value: Any) -> Mapping[Any, Any]:
         return dict(dict.items(value))
     if isinstance(value, FunctionType):
         return _closure(value) | vars(value)
-    if isinstance(value, type):
-        return {key: it for key, it in vars(value).items() if not key.startswith("_")}
-    if isinstance(value, Public):
+    if isinstance(value, type | Public):
         return {key: it for key, it in vars(value).items() if not key.startswith("_")}
     items: dict[str, Any] = {}
     with suppress(AttributeError):

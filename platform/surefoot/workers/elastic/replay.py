@@ -78,8 +78,7 @@ class Replay:
         return checkpoint.read(folder_of(name))
 
     def _look_again(self) -> None:
-        valid = (it for it in catalog.committed(self._job) if isinstance(it, catalog.Manifest))
-        if manifest := next((it for it in valid if not it.final), None):
+        if manifest := catalog.newest_resumable(self._job):
             self.checkpoint = Stored(self._job, manifest.folder, manifest)
 
     def _with_state(self, name: str, call: int) -> Snapshot | None:
