@@ -5,6 +5,7 @@ import os
 import pytest
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.start import copy_start
 from surefoot.storage import Storage
 
 pytest_plugins = ["tests.support.servers"]
@@ -64,7 +65,7 @@ def test_a_failed_write_leaves_the_old_file(storage, size):
     assert storage.read("file") == data
 
 
-def test_start_from_copies_the_newest_valid_checkpoint(storage, tmp_path):
+def test_start_from_takes_no_older_checkpoint_unless_it_is_asked_to(storage, tmp_path):
     for step in (1, 2, 3):
         file = catalog.write_file(storage, f"checkpoints/{step}/state", b"step %d" % step)
         manifest = catalog.Manifest(
@@ -81,5 +82,12 @@ def test_start_from_copies_the_newest_valid_checkpoint(storage, tmp_path):
     storage.write("checkpoints/4/state", b"never committed")
     assert [found.step for found in catalog.list_checkpoints(storage)] == [3, 2, 1]
     target = Storage(str(tmp_path / "target"))
-    assert catalog.copy_start(storage, target, with_artifacts=True).step == 2
+    with pytest.raises(catalog.InvalidCheckpoint, match=r"newest .* damaged.*step to 2$"):
+        copy_start(storage, target, with_artifacts=True)
+    with pytest.raises(catalog.InvalidCheckpoint, match=r"no checkpoint at step 7.*3, 2, 1$"):
+        copy_start(storage, target, with_artifacts=True, step=7)
+    storage.write("checkpoints/3/manifest.json", b"{")
+    with pytest.raises(catalog.InvalidCheckpoint, match=r"not a whole manifest.*step to 2$"):
+        copy_start(storage, target, with_artifacts=True)
+    assert copy_start(storage, target, with_artifacts=True, step=2).step == 2
     assert target.read("start/state") == b"step 2"

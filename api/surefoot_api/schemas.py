@@ -128,6 +128,7 @@ class Checkpoint(Schema):
     size: int
     objects: list[str] = Field(description="The names given to `run.track`")
     files: dict[str, StoredFile]
+    best: float | None = Field(None, description="Its metric, if `keep_best` keeps this one")
 
 
 class Artifact(Schema):

@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.start import copy_start
 from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec, parse_spec, revalidate
 from surefoot.jobs.spec import JobSpec, Resources
 from surefoot.storage import Storage
@@ -170,9 +171,10 @@ def _copy_start(service: Service, spec: JobSpec, folder: Storage) -> None:
         raise invalid("start_from", "a torchrun job loads its own checkpoints, so it cannot use it")
     source = service.storage.job(start.job)
     try:
-        manifest = catalog.copy_start(source, folder, with_artifacts=start.only is None)
+        manifest = copy_start(source, folder, with_artifacts=start.only is None, step=start.step)
     except catalog.InvalidCheckpoint as error:
-        raise invalid("start_from.job", f"cannot start from {start.job}: {error}") from None
+        key = "start_from.job" if start.step is None else "start_from.step"
+        raise invalid(key, f"cannot start from {start.job}: {error}") from None
     if unknown := [name for name in start.only or () if name not in manifest.objects]:
         raise invalid(
             "start_from.only",

@@ -1,7 +1,9 @@
 """Every use of torch's private API, so that a new release of torch has one file to check."""
 
+import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
@@ -52,6 +55,12 @@ def set_module_versions(state_dict: OrderedDict[str, Any], versions: Any) -> Non
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     """Those of a `SequentialLR` or a `ChainedScheduler`."""
     return getattr(scheduler, "_schedulers", ())
+
+
+def scheduler_steps(scheduler: Any) -> int:
+    """How often it has stepped. A ChainedScheduler keeps no count of its own."""
+    own = getattr(scheduler, "last_epoch", None)
+    return scheduler_steps(inner_schedulers(scheduler)[0]) if own is None else own
 
 
 def storage_use_count(tensor: Tensor) -> int:
@@ -105,6 +114,98 @@ def batches_drawn(iterator: object) -> int | None:
     return iterator._num_yielded if isinstance(iterator, _BaseDataLoaderIter) else None
 
 
+COMPILED_PREFIX = "_orig_mod."  # in the names of a compiled module's tensors
 # Keys of a module's `__dict__`.
 MODULE_TENSORS = frozenset({"_parameters", "_buffers", "_non_persistent_buffers_set"})
 MODULE_HOOKS = frozenset(key for key in vars(nn.Module()) if "hook" in key)
+
+
+def gradient_hooks(parameter: Tensor) -> list[dict[int, Any]]:
+    """Those from before and after it is added to `.grad`, where autograd reads them."""
+    return [it for it in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if it]
+
+
+def divisor_of(node: Any) -> float | None:
+    """If this node of a graph divides by a constant that the script wrote."""
+    other = node._saved_other if node.name().startswith("DivBackward") else None
+    if isinstance(other, Tensor):
+        return float(other) if not (other.dim() or other.requires_grad) else None
+    return other
+
+
+def memory_id(tensor: Tensor) -> int:
+    """The same for all views of one tensor."""
+    return tensor.untyped_storage()._cdata
+
+
+class OperatorWatch(TorchDispatchMode):
+    """Within it, every operator that torch runs goes through `run`, in the backward pass too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import dynamo, which takes a second
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs or {})
+        declared, given = op._schema.arguments, dict(kwargs or {})
+        given |= {it.name: value for it, value in zip(declared, args, strict=False)}
+        written = [it.name for it in declared if it.alias_info and it.alias_info.is_write]
+
+        def call() -> Any:
+            positional = [given[it.name] for it in declared[: len(args)]]
+            return op(*positional, **{name: given[name] for name in kwargs or ()})
+
+        return self.run(op._schema.name.rpartition(":")[2], given, written, call)
+
+    def run(self, name: str, arguments: dict[str, Any], written: list[str], call: Any) -> Any:
+        """`call()` runs the operator on `arguments` as they are then."""
+        raise NotImplementedError
+
+
+def uncompiled_calls() -> AbstractContextManager[object]:
+    """Within it, what `torch.compile` has wrapped runs as written, and nothing is compiled."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+# The kernels behind F.cross_entropy and F.nll_loss, which look them up at each call.
+_LOSSES = {name: getattr(torch._C._nn, name) for name in ("cross_entropy_loss", "nll_loss_nd")}
+_MEAN = 1
+MeanWatcher = Callable[[Tensor, Tensor, Tensor, Tensor | None, int], Tensor]
+_watchers: list[MeanWatcher] = []
+
+
+def _watched(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(scores: Tensor, targets: Tensor, *more: Any, **keywords: Any) -> Tensor:
+        mean = kernel(scores, targets, *more, **keywords)
+        if torch.compiler.is_compiling() or type(mean) is not Tensor or len(more) < 3:
+            return mean
+        if more[1] != _MEAN or not _watchers or torch._C._functorch.is_batchedtensor(mean):
+            return mean
+        return _watchers[-1](mean, scores, targets, more[0], more[2])
+
+    return call
+
+
+_WATCHED = {name: _watched(kernel) for name, kernel in _LOSSES.items()}
+
+
+@contextmanager
+def watching_cross_entropy(watcher: MeanWatcher) -> Iterator[None]:
+    """`watcher` gets each mean, with its scores, targets, class weights and `ignore_index`.
+
+    What it returns takes the mean's place. The graph has the divisor too, but not under `no_grad`.
+    """
+    _watchers.append(watcher)
+    vars(torch._C._nn).update(_WATCHED)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        if not _watchers:
+            vars(torch._C._nn).update(_LOSSES)

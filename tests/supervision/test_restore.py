@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.start import copy_start
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch, LogLine, MetricPoint, Orders
@@ -153,7 +154,7 @@ def test_output_files_from_start_from_are_not_overwritten_by_the_new_job(job, at
     stored = catalog.write_file(source, f"blobs/{stamp}", b"inherited")
     saved = manifest("00001-0000001-000000001", {"a": catalog.Artifact(blob=stamp, **dict(stored))})
     catalog.write_manifest(source, saved.folder, saved)
-    start = catalog.copy_start(source, job, with_artifacts=True)
+    start = copy_start(source, job, with_artifacts=True)
     assert attempt(1).starts()
 
     job.write(f"blobs/{stamp}", b"its own")  # the first name that its workers give out

@@ -27,6 +27,9 @@ torch.manual_seed(5)
 def result():
     return model.state_dict()
 
+def in_probe():
+    return torch._C._len_torch_dispatch_stack() > 0
+
 def batches(*tensors, size, epochs=1):
     return list(zip(*(tensor.split(size) for tensor in tensors))) * epochs
 """

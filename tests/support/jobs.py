@@ -8,6 +8,7 @@ import zipfile
 import torch
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.start import copy_start
 from surefoot.jobs.spec import JobSpec
 from surefoot.local_runner.runner import LocalRunner
 from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint
@@ -49,8 +50,8 @@ class Job(LocalRunner):
         self.storage.write(catalog.CODE, archive.getvalue())
         secrets, patience = spec.pop("secret_values", {}), spec.pop("patience", 120)
         if source := spec.pop("source", None):
-            only = spec["start_from"].get("only")
-            catalog.copy_start(source.storage, self.storage, with_artifacts=only is None)
+            only, step = (spec["start_from"].get(key) for key in ("only", "step"))
+            copy_start(source.storage, self.storage, with_artifacts=only is None, step=step)
         device = spec.pop("device", devices.chosen)
         resources = {"cpu": 1, "gpu": int(device != "cpu")}
         defaults = {"entrypoint": "train.py", "workers": workers, "resources": resources}

@@ -57,8 +57,9 @@ def samples(loop, **on):
     """Of each step."""
     found = []
     for step in loop:
-        found.append([])
-        step.backward(lambda batch: found[-1].extend(batch.tolist()), **on)
+        batch, _ = step._data.datasets.select(step._batch, on.get("on"))
+        found.append([it for n in range(len(batch.sizes)) for it in batch.micro_batch(n).tolist()])
+        step.backward(lambda batch: None, **on)
     return found
 
 

@@ -105,7 +105,7 @@ def test_a_bfloat16_model_holds_no_float32_sums_outside_backward(tmp_path, worke
     data = torch.ones(2, 128).bfloat16()
     for step in run.steps(data, batch_size=2, micro_batch_size=1, epochs=2):
         model.zero_grad(); look()
-        step.backward(lambda batch: model(batch).sum()); look()
+        step.backward(lambda batch: model(batch).mean()); look()
     result = lambda: seen
     """
     job = run(tmp_path, script(train), workers, device="fake", exact=exact, env=OVER_GLOO)

@@ -273,7 +273,7 @@ def test_buckets_leave_while_the_backward_pass_goes_on(tmp_path):
 
     def watched(batch):
         hidden = model[0](batch[0])
-        hidden.register_hook(lambda _: seen.append(len(sent)))
+        hidden.register_hook(lambda _: None if in_probe() else seen.append(len(sent)))
         return F.mse_loss(model[1:](hidden), batch[1])
 
     for step in run.steps(data, batch_size=8, micro_batch_size=2, max_steps=1):

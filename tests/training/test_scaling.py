@@ -136,7 +136,7 @@ def loss_fn(batch):
 def test_the_noise_scale_is_measured_from_unequal_micro_batches(tmp_path):
     train = """
     for step in run.steps(range(10), batch_size=10, micro_batch_size=4, max_steps=60):
-        model.zero_grad(); step.backward(loss_fn)
+        model.zero_grad(); step.backward(loss_fn, per_micro_batch=True)
     result = lambda: run._session.state.position.noise.scale
     """
     assert run(tmp_path, script(KNOWN_NOISE, train), 2).load() == pytest.approx(30, rel=0.05)
@@ -148,7 +148,7 @@ def test_an_automatic_factor_follows_the_noise_and_not_the_pool(tmp_path, cap, f
     factors = run.state["factors"] = []
     result = lambda: factors
     for step in run.steps(range(6000), batch_size=6, micro_batch_size=3, max_steps=200):
-        model.zero_grad(); step.backward(loss_fn)
+        model.zero_grad(); step.backward(loss_fn, per_micro_batch=True)
         factors.append(round(step.progress * 200))
     """
     text = script(KNOWN_NOISE.replace("50_000", "500"), train)

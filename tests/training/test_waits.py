@@ -38,9 +38,15 @@ def loss_fn(batch, carry):
     loss, weight = F.mse_loss(outputs, batch[1]), (batch[1] > -9).sum()
     return {"loss": loss, "weight": weight, "mean": outputs.mean(), "carry": outputs}
 """
+CROSS_ENTROPY = """
+data = TensorDataset(torch.randn(64, 256), torch.randint(-1, 4, (64,)))
+model[2] = nn.Linear(256, 4)
+loss_fn = lambda batch: F.cross_entropy(model(batch[0]), batch[1], ignore_index=-1)
+"""
 # The most waits in a step: for the losses, for `step.log`, and for the rest of what a case has.
 CASES = {
     "plain": ("", {}, 2),
+    "cross-entropy": (CROSS_ENTROPY, {}, 2),
     "data on the GPU": ("data = TensorDataset(*(t.to(device) for t in data.tensors))", {}, 2),
     "weights, buffers and carried state": (EVERYTHING, {}, 7),
     "the same in exact mode": (EVERYTHING, {"exact": True}, 7),
@@ -57,12 +63,12 @@ def test_a_step_waits_as_often_for_many_micro_batches_as_for_few(tmp_path, setup
         params = {"micro_batch_size": size, "evaluate": evaluate}
         job = run(tmp_path, text, 2, device="fake", params=params, **spec)
         lines = [line.split(" ", 3) for line in job.lines()]
-        counted.append(sorted((step, int(waits)) for step, waits, *_ in lines))
+        # The first two lines count the set-up, and step 0 with its probe and its spot check.
+        counted.append(sorted((step, int(waits)) for step, waits, *_ in lines if step > "1"))
         for step, waits, copied, where in lines:
-            # Step 0 has the spot check of new workers, and ends with a comparison of the replicas.
-            assert step == "0" or int(waits) <= most + 2 * (step == "1"), where
+            assert step < "2" or int(waits) <= most, where
             assert int(copied) < 4096, where  # the first layer alone has 512 KiB
-    assert counted[0] == counted[1] and len(counted[0]) == 8
+    assert counted[0] == counted[1] and len(counted[0]) == 4
 
 
 def test_batch_norms_statistics_do_not_travel_through_the_host(tmp_path):
@@ -100,9 +106,12 @@ result = lambda: (model.state_dict(), model["rare"].weight.grad is None)
 """
 TRAIN = """
 run.track(model=model, opt=opt)
+run.merge(model, seen="mean", count="sum")
 cut = dict(batch_size=12, micro_batch_size=2, shuffle=False)
 for step in run.steps(TensorDataset(x, ids), epochs=2, **cut):
-    opt.zero_grad(); step.backward(lambda b: print(step.index) or loss_fn(b)); opt.step()
+    opt.zero_grad()
+    step.backward(lambda b: (in_probe() or print(step.index), loss_fn(b))[1], per_micro_batch=True)
+    opt.step()
 """
 PLAIN = """
 for inputs, numbers in batches(x, ids, size=12, epochs=2):

@@ -14,7 +14,7 @@ run.track(model=model, opt=opt)
 
 def loss_fn(batch):
     number = int(batch[0][0]) % 24 // 4
-    print("computed", step.index, number)
+    in_probe() or print("computed", step.index, number)
     if step.index == 1 and number == run.params.get("fatal"):
         while not os.path.exists(os.environ["MARKS"] + "/survivor"): pass
         die_once()

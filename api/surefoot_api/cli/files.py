@@ -1,7 +1,7 @@
 """The commands for a job's files."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.filesize import decimal
@@ -28,10 +28,15 @@ def checkpoints(job: JobArgument, as_json: JsonOption = False) -> None:
         output.show_json(found)
         return
     rows = [
-        (c["name"], c["step"], output.local_time(c["created_at"]), decimal(c["size"]), c["reason"])
+        (c["name"], c["step"], output.local_time(c["created_at"]), decimal(c["size"]), _reason(c))
         for c in found
     ]
     output.show_table(["NAME", "STEP", "SAVED", "SIZE", "REASON"], rows)
+
+
+def _reason(checkpoint: dict[str, Any]) -> str:
+    best = checkpoint.get("best")
+    return checkpoint["reason"] + ("" if best is None else f"; the best, with {best:.6g}")
 
 
 def export(
@@ -65,7 +70,11 @@ def download(
     ] = None,
     checkpoint: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Save this checkpoint, or `latest`, not the artifacts."),
+        typer.Option(metavar="NAME", help="Save this checkpoint, `latest` or `best`, instead."),
+    ] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Save this tracked module as NAME.safetensors, instead."),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace local files that differ.")
@@ -73,12 +82,23 @@ def download(
     as_json: JsonOption = False,
 ) -> None:
     """Save a job's artifacts, whatever its state."""
+    if weights is not None and paths:
+        raise typer.BadParameter("it saves one file, so it takes no paths", param_hint="--weights")
     with connect() as client:
         found = client.job(job)
         folder = folder or Path("outputs", Path(found["id"]).name)
-        saved = client.download(
-            found, folder, paths or (), checkpoint=checkpoint, overwrite=overwrite
-        )
+        if weights is None:
+            saved = client.download(
+                found, folder, paths or (), checkpoint=checkpoint, overwrite=overwrite
+            )
+        else:
+            saved = [folder / f"{Path(weights).name}.safetensors"]
+            written = client.download_weights(
+                found, weights, saved[0], checkpoint=checkpoint or "latest", overwrite=overwrite
+            )
+            output.note(f"The weights after step {written['step']}.")
+            if left_out := written["left_out"]:
+                output.note(f"Left out, as they are no dense tensors: {', '.join(left_out)}")
     if not saved:
         output.note(
             f"Error: The job has published nothing from run.output_dir. Its state is "

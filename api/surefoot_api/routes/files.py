@@ -39,8 +39,12 @@ _DOWNLOAD: dict[str, Any] = {
 def list_checkpoints(job: AnyJob, service: Served) -> schemas.Page[schemas.Checkpoint]:
     """Newest first."""
     with reaching_storage():
-        manifests = catalog.list_checkpoints(service.storage.job(job.id))
-    return schemas.Page(items=[schemas.Checkpoint.model_validate(found) for found in manifests])
+        folder = service.storage.job(job.id)
+        manifests, best = catalog.list_checkpoints(folder), catalog.read_best(folder)
+    items = [schemas.Checkpoint.model_validate(found) for found in manifests]
+    for item in items:
+        item.best = best.value if best and best.name == item.name else None
+    return schemas.Page(items=items)
 
 
 @router.get("/jobs/{id}/checkpoints/{name}/{path:file}", **_DOWNLOAD)

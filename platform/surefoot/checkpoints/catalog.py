@@ -6,6 +6,7 @@ checkpoints/NAME/manifest.json    written last: without it there is no checkpoin
 checkpoints/NAME/...              the files that the manifest lists, unless they are in shared/
 shared/NAME-HASH                  files that later checkpoints may list too; NAME is the first's
 spot_checks/NAME                  what the step after that checkpoint computed first
+best.json                         which checkpoint `keep_best` keeps, and its metric
 attempts/NUMBER                   one for each supervisor; only the highest may commit
 attempts/NUMBER-TOKEN             a supervisor's claim to its number, written before that
 start/                            the checkpoint copied in for `start_from`, laid out likewise
@@ -27,6 +28,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from surefoot.storage import Storage
 
 FORMAT = 2
+BEST = "best.json"
 CODE = "code.zip"
 START = "start"
 FINAL = "final"  # within that
@@ -69,6 +71,12 @@ class Artifact(StoredFile, frozen=True):
 Artifacts = dict[str, Artifact]  # by path within `run.output_dir`
 WORKING = "./"  # before a path, in all but artifacts.json: it is within the working folder
 ARTIFACTS = TypeAdapter(Artifacts)
+
+
+class Best(BaseModel, frozen=True):
+    name: str  # of the checkpoint
+    metric: str
+    value: float
 
 
 class Manifest(BaseModel, frozen=True):
@@ -206,42 +214,11 @@ def newest_resumable(job: Storage) -> Manifest | None:
     return next((it for it in committed(job) if isinstance(it, Manifest) and not it.final), None)
 
 
-def copy_start(source: Storage, target: Storage, *, with_artifacts: bool) -> Manifest:
-    """Copy one job's newest valid checkpoint in as the start of another, and its final weights."""
-    problems, manifests = [], list_checkpoints(source)
-    for manifest in (it for it in manifests if not it.final):
-        final = next((it for it in manifests if it.final and it.name > manifest.name), None)
-        final = final if final and (final.step == manifest.step or not with_artifacts) else None
-        # Under their old names, the new job's workers would write over them. No attempt is 0.
-        theirs = (final or manifest).artifacts if with_artifacts else {}
-        artifacts = {
-            path: artifact.model_copy(update={"blob": f"00000-0000000-{number:09}"})
-            for number, (path, artifact) in enumerate(theirs.items())
-        }
-        try:
-            files = _copy_files(source, manifest, target, "")
-            files |= _copy_files(source, final, target, f"{FINAL}/") if final else {}
-            for path, artifact in artifacts.items():
-                source.copy_to(theirs[path].location, target, artifact.location)
-        except (InvalidCheckpoint, FileNotFoundError) as problem:
-            problems.append(str(problem))
-            continue
-        objects = list(dict.fromkeys([*manifest.objects, *(final.objects if final else ())]))
-        changes = {"files": files, "artifacts": artifacts, "objects": objects}
-        write_manifest(target, START, manifest := manifest.model_copy(update=changes))
-        return manifest
-    raise InvalidCheckpoint("; ".join(problems) or "it has no checkpoint")
-
-
-def _copy_files(
-    source: Storage, manifest: Manifest, target: Storage, prefix: str
-) -> dict[str, CheckpointFile]:
-    copies = {}
-    for name, file in manifest.files.items():
-        data = read_file(source, file.location(manifest.folder, name), file)
-        target.write(f"{START}/{prefix}{name}", data)
-        copies[prefix + name] = file.model_copy(update={"shared": None})
-    return copies
+def read_best(job: Storage) -> Best | None:
+    try:
+        return Best.model_validate_json(job.read(BEST))
+    except (FileNotFoundError, ValidationError):
+        return None
 
 
 def write_artifacts(job: Storage, artifacts: Artifacts) -> None:

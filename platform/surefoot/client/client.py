@@ -198,7 +198,7 @@ class Client(SweepMethods):
         checkpoint: str | None = None,
         overwrite: bool = False,
     ) -> list[Path]:
-        """Save artifacts, or the files of the checkpoint of that name or "latest".
+        """Save artifacts, or the files of the checkpoint of that name, "latest" or "best".
 
         Without `overwrite`, nothing is saved if a different file is in the way of any.
         """
@@ -207,15 +207,32 @@ class Client(SweepMethods):
             route = f"{self._route(job)}/artifacts"
             available = {artifact["path"]: artifact for artifact in self.artifacts(job)}
         else:
-            found = [c for c in self.checkpoints(job) if checkpoint in ("latest", c["name"])]
-            if not found:
-                raise ClientError(f"Job {job['id']} has no checkpoint {checkpoint!r}.")
-            route = f"{self._route(job)}/checkpoints/{segment(found[0]['name'])}"
-            available = found[0]["files"]
+            found = downloads.choose_checkpoint(job["id"], self.checkpoints(job), checkpoint)
+            route = f"{self._route(job)}/checkpoints/{segment(found['name'])}"
+            available = found["files"]
         chosen = downloads.select([paths] if isinstance(paths, str) else list(paths), [*available])
         if not overwrite:
             downloads.refuse_to_overwrite(Path(folder), {path: available[path] for path in chosen})
         return [downloads.fetch(self._connection, route, path, Path(folder)) for path in chosen]
+
+    def download_weights(
+        self,
+        job: JobRef,
+        name: str,
+        path: PathLike,
+        *,
+        checkpoint: str = "latest",
+        overwrite: bool = False,
+    ) -> Json:
+        """Save the module that was tracked under this name as one safetensors file.
+
+        Returns the checkpoint's `step`, and the keys that were `left_out` as no dense tensors.
+        """
+        job = self.job(job)
+        found = downloads.choose_checkpoint(job["id"], self.checkpoints(job), checkpoint)
+        route = f"{self._route(job)}/checkpoints/{segment(found['name'])}"
+        left_out = downloads.weights(self._connection, route, found, name, Path(path), overwrite)
+        return {"step": found["step"], "left_out": left_out}
 
     def cluster(self) -> Json:
         return self._connection.call("GET", "/cluster")

@@ -60,9 +60,11 @@ def typed(text: str) -> Any:
 def is_text(path: Path) -> bool:
     """Whether the field is always a string, even if it reads `3.10`, `007` or `no`."""
     match path:
+        case ("start_from", "step"):
+            return False
         case ("name" | "entrypoint" | "secrets" | "pip" | "start_from", *_):
             return True
-        case ("search", "metric"):
+        case ("search", "metric") | ("checkpoint", "keep_best", "metric"):
             return True
         case ("env", _) | ("resources", "accelerator") | ("resources", "labels", _):
             return True

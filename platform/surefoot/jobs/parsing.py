@@ -13,7 +13,7 @@ from surefoot.jobs.methods import Scaling, Sync
 from surefoot.jobs.overrides import Overrides, apply
 from surefoot.jobs.search import EarlyStopping, Range, Search
 from surefoot.jobs.section import Section
-from surefoot.jobs.spec import CheckpointPolicy, JobSpec, Resources, StartFrom, Workers
+from surefoot.jobs.spec import CheckpointPolicy, JobSpec, KeepBest, Resources, StartFrom, Workers
 from surefoot.text import valid_unicode
 
 _MAX_PROBLEMS = 20
@@ -23,6 +23,7 @@ _SECTIONS: dict[document.Path, type[Section]] = {
     ("resources",): Resources,
     ("start_from",): StartFrom,
     ("checkpoint",): CheckpointPolicy,
+    ("checkpoint", "keep_best"): KeepBest,
     ("scaling",): Scaling,
     ("sync",): Sync,
     ("search",): Search,

@@ -7,7 +7,7 @@ from copy import deepcopy
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from surefoot.jobs.section import Section
 from surefoot.jobs.values import MAX_DEPTH, Line, NotBool, any_case, keys_for, plain_data
@@ -108,6 +108,14 @@ Dimension = Annotated[
 ]
 
 
+def _spelled_out(value: Any) -> Any:
+    word = any_case(value)
+    return _SPELLINGS.get(word, word) if isinstance(word, str) else value
+
+
+Goal = Annotated[Literal["minimize", "maximize"], BeforeValidator(_spelled_out)]
+
+
 class EarlyStopping(Section):
     """Stops a trial whose best value is not within the best `keep` of others' at the same step."""
 
@@ -118,7 +126,7 @@ class EarlyStopping(Section):
 
 class Search(Section):
     metric: Annotated[Line, Field(max_length=256)]
-    goal: Literal["minimize", "maximize"]
+    goal: Goal
     params: Annotated[dict[Line, Dimension], Field(min_length=1, max_length=MAX_PARAMS)]
     method: Literal["grid", "random", "tpe"] = "tpe"
     trials: TrialCount | None = None
@@ -145,9 +153,8 @@ class Search(Section):
         if not isinstance(value, dict):
             return value
         value = {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
-        for key in ("goal", "method"):
-            if isinstance(word := any_case(value.get(key)), str):
-                value[key] = _SPELLINGS.get(word, word)
+        if "method" in value:
+            value["method"] = _spelled_out(value["method"])
         if isinstance(value.get("early_stopping"), bool):
             value["early_stopping"] = {} if value["early_stopping"] else None
         return value

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from surefoot import credentials
 from surefoot.jobs.entrypoint import Entrypoint
 from surefoot.jobs.methods import Scaling, Sync, conflict
-from surefoot.jobs.search import Search, with_values
+from surefoot.jobs.search import Goal, Search, with_values
 from surefoot.jobs.section import Section
 from surefoot.jobs.values import (
     AnyCase,
@@ -22,6 +22,7 @@ from surefoot.jobs.values import (
     SecondsOrOff,
     Text,
     Variable,
+    any_case,
 )
 
 MAX_WORKERS = 100_000
@@ -84,6 +85,16 @@ class StartFrom(Section):
 
     job: Line
     only: Annotated[OneOrMore[Line], Field(min_length=1)] | None = None
+    step: Annotated[int, Field(ge=0, le=2**53), NotBool] | Literal["best"] | None = None
+    settings: Annotated[Literal["new", "saved"] | None, AnyCase] = None
+
+    @field_validator("step", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(any_case(value))
+        except ValueError:
+            raise ValueError("write a checkpoint's step, such as 2000, or best") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -91,10 +102,27 @@ class StartFrom(Section):
         return {"job": value} if isinstance(value, str) else value
 
 
+class KeepBest(Section):
+    metric: Annotated[Line, Field(max_length=256)]
+    goal: Goal
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_section(cls, value: Any) -> Any:
+        if not isinstance(value, dict | KeepBest):
+            raise ValueError("write a metric and a goal, such as {metric: loss, goal: minimize}")
+        return value
+
+    def prefers(self, value: float, best: float | None) -> bool:
+        better = best is None or (value < best if self.goal == "minimize" else value > best)
+        return better and math.isfinite(value)
+
+
 class CheckpointPolicy(Section):
     every: SecondsOrOff = 60.0
     every_steps: Annotated[int, Field(ge=1, le=2**53), NotBool] | None = None
     keep: Annotated[int, Field(ge=1, le=1_000_000), NotBool] = 3
+    keep_best: KeepBest | None = None
 
     @model_validator(mode="before")
     @classmethod

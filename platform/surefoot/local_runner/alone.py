@@ -20,6 +20,7 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     from surefoot.training.config import Config
     from surefoot.training.local import LocalSession, local_config
     from surefoot.training.run import hosting
+    from surefoot.training.state.divergence import require_finite_weights
 
     settings = Config.settings_in(spec)
     try:
@@ -34,6 +35,7 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
         with hosting(session):
             run_script(spec.command, import_paths)
             session.close_loop()
+            require_finite_weights(session.state)
     except Exception as error:
         print(describe_failure(error)[1], end="", file=sys.stderr)
         return 1

@@ -119,6 +119,14 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The metric of `keep_best` is the best that this worker knows of, after this many steps."""
+
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
 class NotSaved:
     reason: str
     asked: int | None = None
@@ -241,6 +249,7 @@ class Cursor:
 
     call: int
     place: tuple[int, int, int]  # the arguments of `Source.batch`
+    bookmarks: dict[str, tuple[int, int, bytes, int, int]]  # and of `Source.seek`
 
 
 @dataclass(frozen=True)
@@ -323,6 +332,7 @@ Message = (
     | Reached
     | Notice
     | Saved
+    | Best
     | NotSaved
     | Trace
     | Results

@@ -57,6 +57,7 @@ class Committer:
         self._written: dict[str, list[m.Saved]] = {}  # of checkpoints that some still write
         self._queued = 0
         self._newest = ""
+        self._scores: dict[int, float] = {}  # by step, until its checkpoint is committed
         self._invalid: list[tuple[str, str]] = []
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._tasks.put(self._try_publishing)
@@ -77,6 +78,10 @@ class Committer:
         self._written = {later: it for later, it in self._written.items() if later > name}
         self._queued += not saved.manifest.final
         self._tasks.put(partial(self._commit, self._queued, _merged(written), metrics))
+
+    def score(self, best: m.Best) -> None:
+        """It comes before the checkpoint of its step, or before any later one."""
+        self._tasks.put(partial(self._score, best))
 
     def publish(self, published: m.Published) -> None:
         self._wanted = published
@@ -164,6 +169,7 @@ class Committer:
         # Skip a former leader's checkpoint, which may be pruned already, and one with `keep` newer
         # ones queued behind it, which soon would be.
         outnumbered = self._queued - number >= self._launch.spec.checkpoint.keep
+        outnumbered &= manifest.step not in self._scores
         if (manifest.name < self._newest or outnumbered) and saved.asked is None:
             return
         try:
@@ -182,8 +188,31 @@ class Committer:
             return
         self._newest = max(self._newest, manifest.name)
         with suppress(Exception):  # the next checkpoint prunes again
+            self._choose_best()
             self._prune(manifest.name)
         self.results.put(Committed(saved))
+
+    def _score(self, best: m.Best) -> None:
+        self._scores[best.step] = best.value
+        with suppress(Exception):  # the next checkpoint tries again
+            if self._may_write():
+                self._choose_best()
+
+    def _choose_best(self) -> None:
+        if not self._scores or (policy := self._launch.spec.checkpoint.keep_best) is None:
+            return
+        manifests = catalog.list_checkpoints(self._job)
+        before = best = catalog.read_best(self._job)
+        if best is not None and all(it.name != best.name for it in manifests):
+            best = None
+        by_step = {it.step: it for it in reversed(manifests) if not it.final}
+        for step in sorted(self._scores.keys() & by_step.keys()):
+            if policy.prefers(value := self._scores[step], best.value if best else None):
+                best = catalog.Best(name=by_step[step].name, metric=policy.metric, value=value)
+        if best is not None and best != before:
+            self._job.write(catalog.BEST, best.model_dump_json().encode())
+        newest = max(by_step, default=-1)
+        self._scores = {step: value for step, value in self._scores.items() if step > newest}
 
     def _missing(self, manifest: catalog.Manifest) -> list[str]:
         job, files = self._job, manifest.files
@@ -217,6 +246,8 @@ class Committer:
         ]
         kept = [it for it in usable if not it.final][: self._launch.spec.checkpoint.keep]
         kept += [it for it in usable[:1] if it.final]
+        if self._launch.spec.checkpoint.keep_best and (best := catalog.read_best(job)):
+            kept += [it for it in usable if it.name == best.name]
         names = {manifest.name for manifest in kept}
         if newest not in names:  # a listing that lacks it cannot be trusted with the others
             return

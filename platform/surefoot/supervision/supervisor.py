@@ -171,6 +171,8 @@ class Supervisor:
             case m.Saved():
                 points = [*self._last_points.values(), *self._backlog.metrics()]
                 self._committer.commit(message, points)
+            case m.Best():
+                self._committer.score(message)
             case m.NotSaved():
                 self._after_storing(message)
             case m.Trace() | m.Results():

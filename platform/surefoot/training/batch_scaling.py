@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from surefoot.jobs.methods import Scaling
-from surefoot.torch_private import inner_schedulers
+from surefoot.torch_private import inner_schedulers, scheduler_steps
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.data.batching import Batch, Batching, Source
 from surefoot.training.state.training_state import TrainingState
@@ -91,7 +91,7 @@ class ScaledBatches(BatchScaling):
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
         position, schedulers = self._state.position, self._schedulers()
-        before = {name: _count(scheduler) for name, scheduler in schedulers.items()}
+        before = {name: scheduler_steps(scheduler) for name, scheduler in schedulers.items()}
         try:
             with self._scaled_rates(batch):
                 yield
@@ -100,7 +100,7 @@ class ScaledBatches(BatchScaling):
             advance = self.gain if self._by_gain else batch.batches
             position.progress = min(start + advance, self.length or math.inf)
             for name, scheduler in schedulers.items():
-                if _count(scheduler) == before[name]:
+                if scheduler_steps(scheduler) == before[name]:
                     position.unpaced.append(name)  # it goes by epochs, or by a rule of its own
                     continue
                 for _ in range(int(position.progress) - int(start) - 1):
@@ -169,9 +169,3 @@ class ScaledBatches(BatchScaling):
         if self._scaling.factor == "auto" and readings and readings % _SETTLE == 0:
             ratio = position.noise.scale / (factor * self.batching.batch_size)
             position.factor = factor * 2 if ratio >= 2 else factor // 2 if ratio < 0.5 else factor
-
-
-def _count(scheduler: Any) -> int:
-    """How often it has stepped. A ChainedScheduler keeps no count of its own."""
-    own = getattr(scheduler, "last_epoch", None)
-    return _count(inner_schedulers(scheduler)[0]) if own is None else own

@@ -4,16 +4,17 @@ import weakref
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from surefoot.training import loop_usage
+from surefoot.training import loop_usage, sampled_order
 from surefoot.training.batch_scaling import BatchScaling, ScaledBatches
 from surefoot.training.comm.rounds import Call
 from surefoot.training.data.batching import Batch, Source, whole_number
 from surefoot.training.data.datasets import Datasets
+from surefoot.training.data.samplers import Order, needs_drawing
 from surefoot.training.errors import TrainingError
 from surefoot.training.loop_data import LoopData, reachable
 from surefoot.training.loop_usage import Instruction
 from surefoot.training.session import OpenLoop, Session
-from surefoot.training.state import guards
+from surefoot.training.state import divergence, guards
 from surefoot.training.state.loop_end import frozen_fingerprints
 from surefoot.training.step import Step
 from surefoot.training.variables.namespaces import call_site
@@ -49,6 +50,11 @@ class Steps:
             raise TrainingError(
                 "The spec's scaling follows one batch size, and so cannot be used with a batch of "
                 "each of several datasets. Raise batch_size in the script instead."
+            )
+        if scaling is not None and batching.sampling and batching.sampling.gives_batches:
+            raise TrainingError(
+                "The spec's scaling follows one batch size, and so cannot be used with a "
+                "batch_sampler. Have that give larger batches instead."
             )
         if batching.mix and batching.is_stream and epochs is not None:
             raise TrainingError("A mix with a stream in it has no epochs. Give max_steps instead.")
@@ -110,11 +116,13 @@ class Steps:
         session, variables = self._session, self._session.state.variables
         with ExitStack() as stack:
             session.close_loop()
+            session.state.given.begin_loop()
             stack.enter_context(variables.reading(reachable(self._datasets), loop.counters))
             # A joiner reads ahead in a stream. Other data it opens later, as the state may have it.
             stream = stack.enter_context(self._source()) if self._datasets.has_stream else None
             if (recorded := session.begin_call("steps", self._line, stream)) is not None:
                 session.journal.replay(recorded, "steps", self._line)
+                session.after_replayed_loop()
                 self._close()
                 return
             scaling = self._scaling()
@@ -128,7 +136,7 @@ class Steps:
             except GeneratorExit:
                 # `break` and an exception in the body look the same from here, and after an
                 # exception nobody should wait for this worker. So `_end` waits for nobody.
-                self._end(loop)
+                self._end(loop, left_early=True)
                 raise
             except BaseException:
                 session.set_loop(None)
@@ -165,6 +173,8 @@ class Steps:
         session.state.tracked = session.state.tracked.refreshed()
         if not joined:
             position.frozen = frozen_fingerprints(session.state.tracked)
+        if not joined or position.by_design is None:
+            divergence.note_by_design(session.state)
         session.config.enforce_determinism()
         session.strategy.begin_loop()
         self._report(scaling)
@@ -182,13 +192,13 @@ class Steps:
         session, position = self._session, self._session.state.position
         iterators, first = IteratorWatch(session.state.variables), True
         while not self._done() and not session.cuts_short(loop):
-            if position.bad_steps >= guards.PATIENCE:
-                raise guards.diverged(position)
             if opening is not None or not first:  # a joiner's peers have passed this boundary
                 session.strategy.before_step()
                 session.before_step(opening if first else None)
+            if self._batching.sampling is not None:
+                data.follow(self._order())
             with session.progress.doing("data"):
-                batch = data.read(scaling)
+                batch = data.read(scaling, position.bookmarks)
             if cut := self._batching.cut_epochs_at:
                 batch.ends_epoch |= position.offset + batch.batches >= cut
             session.reseed("step")
@@ -200,12 +210,39 @@ class Steps:
             finally:
                 session.after_step(batch, scaling)
             data.end_step(batch)
+            self._look_for_divergence()
             iterators.after_step()
             if first:
                 session.check_state()
             first = False
-        if position.bad_steps and guards.non_finite(session.state.tracked):
-            raise guards.diverged(position)
+        if bad := divergence.look(session.state):
+            raise divergence.diverged(position, bad)
+
+    def _look_for_divergence(self) -> None:
+        session, position = self._session, self._session.state.position
+        divergence.after_step(session.state)
+        if position.bad_steps == divergence.PATIENCE and position.bad_since is None:
+            since = position.step - position.bad_steps
+            text = f"The loss has been NaN or infinite since step {since}. The weights are finite."
+            session.event("warning", f"{text} So the job goes on, but it may be learning nothing.")
+
+    def _order(self) -> Order:
+        session, position = self._session, self._session.state.position
+        if position.order is None or needs_drawing(position.order, position.offset):
+            steps = None
+            if self._max_steps is not None:  # and one more, so that the last does not end its epoch
+                scaling = session.config.scaling
+                factor = (
+                    1
+                    if scaling is None
+                    else scaling.max_factor
+                    if scaling.factor == "auto"
+                    else scaling.factor
+                )
+                steps = position.offset + (self._max_steps - int(position.progress)) * factor + 2
+            drawn = sampled_order.draw(session, self._batching, position.epoch, steps)
+            position.order = sampled_order.agree(session, drawn, self._line)
+        return position.order
 
     @contextmanager
     def _counting_step(self, batch: Batch) -> Iterator[list[float]]:
@@ -213,7 +250,8 @@ class Steps:
         try:
             yield losses
         finally:
-            guards.count_bad_steps(position, losses)
+            divergence.count_bad_steps(position, losses)
+            position.bookmarks = batch.bookmarks
             position.finish_step(batch.batches, batch.ends_epoch)
 
     def _done(self) -> bool:
@@ -222,11 +260,14 @@ class Steps:
             self._epochs is not None and position.loop_epochs >= self._epochs
         )
 
-    def _end(self, loop: OpenLoop) -> None:
+    def _end(self, loop: OpenLoop, left_early: bool = False) -> None:
         session, position = self._session, self._session.state.position
         session.set_loop(None)
         try:
             session.strategy.end_loop()
+            if left_early:  # the script may yet put finite weights back
+                divergence.look(session.state)
+            session.state.given.end_loop()
             session.end_loop(loop)
         except Exception as error:
             session.deferred_error = error  # a closing generator's errors are only printed

@@ -9,17 +9,20 @@ from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.comm.rounds import RoundMessage
 from surefoot.training.data.seeding import reseed
 from surefoot.training.errors import TrainingError
+from surefoot.training.forward import one_worker
+from surefoot.training.forward.one_worker import ModuleWatch
+from surefoot.training.state.training_state import TrainingState
 from surefoot.training.variables.saving import Saver
 from surefoot.training.variables.scanner import Scanner
-from surefoot.training.variables.script_variables import ScriptVariables, refuse_moved_iterators
+from surefoot.training.variables.script_variables import refuse_moved_iterators
 
 
 @dataclass
 class Once:
-    """What the function changes in the script's variables is passed on with its result."""
+    """What the function changes in variables and modules is passed on with its result."""
 
     fn: Callable[[], Any]
-    variables: ScriptVariables
+    state: TrainingState
     group: WorkerGroup
     seed: int
     line: str
@@ -33,14 +36,14 @@ class Once:
 
     def call(self) -> bytes:
         if self._own is None:
-            held, scanner = self.variables.elsewhere(), Scanner(quick=True)
-            roots = self.variables.roots(held)
-            scanner.begin(roots, held.ids)
+            variables, scanner = self.state.variables, Scanner(quick=True)
+            roots = variables.roots(held := variables.elsewhere())
+            modules = ModuleWatch(self.state, scanner.begin(roots, held.ids))
             reseed(self.seed)
             returned = self.fn()
             scan = scanner.scan(roots, held.ids)
             refuse_moved_iterators(scan, scanner.period)
-            saver = Saver(scan=scan, recent=0, weights=held.weights, folder=self.variables.folder)
+            saver = Saver(scan=scan, recent=0, weights=held.weights, folder=variables.folder)
             saver.save(scan.changes(scanner.period))
             saver.lost.clear()
             value = saver.value(returned)
@@ -50,7 +53,10 @@ class Once:
                     "Surefoot cannot save. Return tensors, arrays, numbers, strings, and plain "
                     "containers or dataclasses of them."
                 )
-            self._own = pack([saver.entries, value], "the result of run.once"), returned
+            self._own = (
+                pack([saver.entries, value, modules.changed()], "the result of run.once"),
+                returned,
+            )
         self.result = self._own[0]
         return self.result
 
@@ -58,9 +64,11 @@ class Once:
         return self._own[1:] if self._own and self._own[0] is self.result else None
 
 
-def receive(saved: list[Any], variables: ScriptVariables, own: bool = True) -> Any:
+def receive(saved: list[Any], state: TrainingState, own: bool = True) -> Any:
     """The result, on a worker that did not call the function."""
-    entries, value = saved
-    restorer = variables.restorer(entries)
+    entries, value, changed = saved
+    if changed:
+        one_worker.apply(changed, one_worker.modules_in(state, state.variables.quick_scan()))
+    restorer = state.variables.restorer(entries)
     restorer.apply(moving_iterators=own)
     return restorer.value(value, "The result of run.once")

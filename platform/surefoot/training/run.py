@@ -1,10 +1,10 @@
 """What `surefoot.init()` returns: a script's view of its job."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 import torch
 
@@ -13,9 +13,10 @@ from surefoot.training.cache import cache_folder
 from surefoot.training.comm.rounds import Call, caller
 from surefoot.training.data.batching import Batching
 from surefoot.training.data.datasets import Datasets
+from surefoot.training.data.loaders import batching_for
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
-from surefoot.training.evaluation import Evaluation
+from surefoot.training.evaluation.call import Evaluation
 from surefoot.training.gradients.results import read_scalars
 from surefoot.training.leadership import StillLeader, may_be_kept
 from surefoot.training.local import LocalSession, local_config
@@ -24,10 +25,29 @@ from surefoot.training.once import Once, receive
 from surefoot.training.session import Session
 from surefoot.training.variables.kinds import Public
 
-_VERIFY_EVALUATION_STEPS = 4
-
 Collate = Callable[[list[Any]], Any]
 Result = TypeVar("Result")
+
+
+class Data(TypedDict, total=False):
+    """Keywords as in `run.steps`. With `contiguous`, `batch_size` rows are read side by side."""
+
+    micro_batch_size: int
+    batch_size: int | None
+    shuffle: bool
+    sampler: Iterable[Any] | None
+    batch_sampler: Iterable[Sequence[Any]] | None
+    drop_last: bool
+    contiguous: bool
+    collate_fn: Collate | None
+    loader_workers: int
+
+
+def _one_pass(call: str, dataset: Any, data: Data) -> Batching:
+    if unknown := data.keys() - Data.__optional_keys__:
+        raise TypeError(f"run.{call}() got an unexpected keyword argument {min(unknown)!r}")
+    return batching_for(dataset, dict(data), training=False)
+
 
 # Set by whatever runs the script on the user's behalf, since `init` takes no arguments.
 _hosted: Session | None = None
@@ -92,24 +112,36 @@ class Run(Public):
             raise TrainingError("Call run.track before a loop or between two, not inside one.")
         session.state.tracked = session.state.tracked.plus(objects)
 
+    def merge(self, module: torch.nn.Module, /, **rules: str) -> None:
+        """Say how the micro-batches' changes to each of these buffers add up to the whole batch's.
+
+        A rule is "mean", "sum", "min", "max" or "first". A name covers the submodules' buffers too.
+        """
+        if self._session.loop is not None:
+            raise TrainingError("Call run.merge before a loop or between two, not inside one.")
+        self._session.state.merge_rules.declare(module, rules)
+
     def steps(
         self,
         dataset: Any,
         *,
-        batch_size: int | Mapping[str, int],
-        micro_batch_size: int | Mapping[str, int],
+        batch_size: int | Mapping[str, int] | None = None,
+        micro_batch_size: int | Mapping[str, int] | None = None,
         weights: Mapping[str, float] | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Sequence[Any]] | None = None,
+        drop_last: bool | None = None,
         contiguous: bool = False,
         collate_fn: Collate | Mapping[str, Collate | None] | None = None,
-        loader_workers: int = 0,
+        loader_workers: int | None = None,
     ) -> Steps:
         """A loop over global batches, until `epochs` or `max_steps` is reached, or `break`.
 
-        With a dict of datasets, a step has a batch of each; or with `weights`, one drawn from all.
+        `dataset` may be a `DataLoader`. With a dict of datasets, a step has a batch of each; or
+        with `weights`, one drawn from all.
         """
         datasets = Datasets(
             dataset,
@@ -117,6 +149,8 @@ class Run(Public):
             batch_size=batch_size,
             micro_batch_size=micro_batch_size,
             shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
             drop_last=drop_last,
             contiguous=contiguous,
             collate_fn=collate_fn,
@@ -125,65 +159,23 @@ class Run(Public):
         return Steps(self._session, datasets, epochs, max_steps, caller())
 
     def evaluate(
-        self,
-        dataset: Any,
-        fn: Callable[..., Any],
-        *,
-        micro_batch_size: int,
-        batch_size: int | None = None,
-        shuffle: bool = False,
-        drop_last: bool = False,
-        contiguous: bool = False,
-        carry: bool = False,
-        collate_fn: Collate | None = None,
-        loader_workers: int = 0,
-    ) -> dict[str, float]:
+        self, dataset: Any, fn: Callable[..., Any], *, carry: bool = False, **data: Unpack[Data]
+    ) -> dict[str, Any]:
         """The weighted means of what `fn(batch)` returns over one pass, the same on every worker.
 
-        `batch_size` matters with `contiguous`, where it is the number of rows read side by side.
+        A tensor of whole numbers, such as a confusion matrix, is added up.
         """
-        session, line = self._session, caller()
-        if session.in_round:
-            raise TrainingError("run.evaluate cannot be called from loss_fn or an evaluation.")
-        batching = Batching(
-            dataset,
-            micro_batch_size if batch_size is None else batch_size,
-            micro_batch_size,
-            shuffle,
-            drop_last,
-            contiguous,
-            collate_fn,
-            loader_workers,
-        )
-        between_loops, state = session.loop is None, session.state
-        recorded = session.begin_call("evaluate", line) if between_loops else None
-        repeat = session.repeat("evaluate")
-        if recorded is not None:
-            result = session.journal.replay(recorded, "evaluate", line)
-        else:
-            if between_loops:
-                session.config.enforce_determinism()
-                state.tracked = state.tracked.refreshed()
-                state.variables.find_generators()
-            evaluation = Evaluation(
-                state=state,
-                group=session.group,
-                batching=batching,
-                seed=session.config.seed,
-                repeat=repeat,
-                fn=fn,
-                carry=carry,
-                most_steps=_VERIFY_EVALUATION_STEPS if session.config.verifying else None,
+        batching = _one_pass("evaluate", dataset, data)
+        return Evaluation(self._session, "evaluate", caller(), batching, fn, carry).run()
+
+    def predict(self, dataset: Any, fn: Callable[[Any], Any], **data: Unpack[Data]) -> Any:
+        """What `fn(batch)` returns, joined over one pass in the data's order, on every worker."""
+        batching = _one_pass("predict", dataset, data)
+        if batching.contiguous:
+            raise TrainingError(
+                "run.predict keeps the dataset's order, so it cannot be contiguous."
             )
-            call = Call(f"run.evaluate over {batching.describe()}", line)
-            data = {"dataset": dataset, "collate_fn": collate_fn}
-            with session.strategy.global_model(), state.variables.ignoring_changes(data):
-                result = evaluation.means(session.run_round(call, evaluation.compute))
-            if between_loops:
-                session.record(lambda: session.journal.of_evaluation(result))
-        where = "after evaluate", state.position.call
-        session.reseed(*where, *session.repeat(*where))
-        return result
+        return Evaluation(self._session, "predict", caller(), batching, fn, False).run()
 
     def once(self, fn: Callable[[], Result]) -> Result:
         """One worker calls `fn()`, and all get its result. A replay gets the recorded one."""
@@ -195,16 +187,14 @@ class Run(Public):
         where = "once", state.position.call, *(() if between_loops else session.repeat("once"))
         if recorded is not None:
             saved, own = session.journal.replay(recorded, "once", line)
-            result = receive(saved, state.variables, own)
+            result = receive(saved, state, own)
         else:
             session.config.enforce_determinism()
             seed = derive(session.config.seed, *where, state.position.step)
-            once = Once(fn, state.variables, session.group, seed, line)
+            once = Once(fn, state, session.group, seed, line)
             with session.strategy.global_model():
                 session.run_once(Call("run.once", line), once)
-            (result,) = once.computed_here() or [
-                receive(unpack(once.result, self.device), state.variables)
-            ]
+            (result,) = once.computed_here() or [receive(unpack(once.result, self.device), state)]
             if between_loops:
                 session.record(lambda: session.journal.of_once(once.result))
         session.reseed("after", *where)

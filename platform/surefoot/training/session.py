@@ -1,5 +1,6 @@
 """One run of a script: what `Run`, `Steps` and `Step` share, and the hooks that its host fills."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from surefoot.training.comm.rounds import Body, Call, RoundMessage
 from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch, Source
 from surefoot.training.data.seeding import derive, reseed, reseeding
-from surefoot.training.gradients.backward import BackwardRequest
+from surefoot.training.forward.modules import Modules
+from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.loop_usage import Instruction
 from surefoot.training.once import Once
 from surefoot.training.progress import Progress
@@ -32,6 +34,7 @@ class OpenLoop:
     close: Callable[[], None] = field(init=False)
     enumerated: bool = False
     trained: bool = False
+    modules: dict[str, Modules] = field(default_factory=dict)  # by `step.backward` in the script
     ended_by: Exception | None = None  # to raise if the script draws from it again
 
     def counters(self) -> list[Any]:
@@ -53,6 +56,7 @@ class Session:
         self.in_round = False  # and so perhaps inside `loss_fn` or an evaluation function
         self.locks_held = 0  # by `run.cache`, for which another worker may be waiting
         self.deferred_error: Exception | None = None
+        self.harmless: set[str] = set()  # variables that `loss_fn` or an evaluation only overwrites
         self._checked: dict[str, Any] | None = None
         self._enumerated: dict[tuple[str, Instruction], bool] = {}  # of the loops checked
         self._repeats = 0, Counter[object]()  # a step, and what has happened in it
@@ -129,6 +133,9 @@ class Session:
             self.state.variables.begin_loop()
         return None
 
+    def after_replayed_loop(self) -> None:
+        self.state.given.end_loop()
+
     def record(self, entry: Callable[[], bytes]) -> None:
         """A call between loops has ended. `entry` makes its entry for the journal."""
 
@@ -155,6 +162,12 @@ class Session:
             raise error
         if self.loop is None and self.progress.step is not None:
             self.progress.step = self.state.position.step
+
+    def compare_replicas(self, call: Call) -> None:
+        """Between loops, where the script may have changed the weights on some workers only."""
+
+    def event(self, kind: str, text: str) -> None:
+        print(text, file=sys.stderr)
 
     def is_leader(self, line: str) -> bool:
         return True

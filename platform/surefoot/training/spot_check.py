@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.torch_private import uncompiled_calls
 from surefoot.training import devices
+from surefoot.training.forward.parameters import WriteWatch
 from surefoot.training.comm.group import WorkerGroup
-from surefoot.training.data.seeding import derive, reseed
-from surefoot.training.gradients.backward import BackwardRequest
-from surefoot.training.gradients.buffers import Buffers
-from surefoot.training.nested import copy_to
+from surefoot.training.gradients.request import BackwardRequest, leaving_no_trace
 from surefoot.training.state.training_state import TrainingState
 
 # Other hardware rounds otherwise, and a GPU outside exact mode may do so from one run to the next.
@@ -56,7 +55,7 @@ def take(
         summary = _Summary(state.variables.folder)
         summary.add(samples)
     with group.doing("compute"):
-        loss = _loss(request, state, samples) if with_loss else None
+        loss = _loss(request, state, group) if with_loss else None
         *numbers, value = devices.read([*summary.sums, 0.0 if loss is None else loss])
     return SpotCheck(
         step=state.position.step,
@@ -68,23 +67,14 @@ def take(
     )
 
 
-def _loss(request: BackwardRequest, state: TrainingState, samples: Any) -> Tensor | None:
-    position, tracked = state.position, state.tracked
-    arguments = [samples]
-    if request.carry:
-        arguments.append(position.carry.get((request.ordinal, 0, request.batch.sizes[0])))
-    buffers = Buffers(tracked.buffers)
-    gradients = {parameter: parameter.grad for parameter in tracked.parameters.values()}
-    try:
-        for parameter in gradients:
-            parameter.grad = None
-        reseed(derive(request.seed, "loss", position.step, request.ordinal, 0))
-        with torch.enable_grad():
-            returned = request.loss_fn(*copy_to(arguments, state.device))
-    finally:
-        buffers.undo()
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
+def _loss(request: BackwardRequest, state: TrainingState, group: WorkerGroup) -> Tensor | None:
+    with leaving_no_trace(request, state) as forward_state:
+        parameters = forward_state.parameters
+        if not request.probed:  # so it is not known which parameters the forward pass writes
+            with forward_state.micro_batch(), uncompiled_calls(), parameters.watching_memory(), WriteWatch(parameters):
+                request.forward(0, state, group)
+        with forward_state.micro_batch():
+            returned = request.as_loss(request.forward(0, state, group)[0], request.batch.sizes[0])
     loss = returned.get("loss") if isinstance(returned, Mapping) else returned
     return loss.detach().reshape(()) if isinstance(loss, Tensor) and loss.numel() == 1 else None
 

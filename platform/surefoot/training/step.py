@@ -9,11 +9,12 @@ from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.comm.rounds import caller
 from surefoot.training.data.batching import Batch
 from surefoot.training.errors import TrainingError
-from surefoot.training.gradients.backward import BackwardRequest
+from surefoot.training.gradients import hooks
+from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.gradients.results import read_scalars
 from surefoot.training.loop_data import LoopData
+from surefoot.training.losses.whole_batch import WholeBatch, modules_of, site_of
 from surefoot.training.session import Session
-from surefoot.training.state import guards
 from surefoot.training.variables.kinds import Public
 
 
@@ -54,6 +55,8 @@ class Step(Public):
         self,
         loss_fn: Callable[..., Any],
         *,
+        encode: Callable[[Any], Any] | None = None,
+        per_micro_batch: bool = False,
         on: str | None = None,
         carry: bool = False,
         scaler: Any = None,
@@ -65,6 +68,9 @@ class Step(Public):
         or None to skip it. With `carry`, it is `loss_fn(batch, carry)`, and returns its next state
         under "carry". `scaler` is a tracked `GradScaler`. In a loop over several datasets, `on`
         names one; without it, `batch` is a dict with a micro-batch of each.
+
+        With `encode`, that gets the micro-batches, and `loss_fn` its outputs for the whole batch.
+        `per_micro_batch` accepts a loss that depends on how the batch is cut.
         """
         session, state = self._session, self._session.state
         if session.in_round or session.loop is None or self.index != state.position.step:
@@ -73,28 +79,46 @@ class Step(Public):
             raise TrainingError("No parameters are tracked. Call run.track(model=..., opt=...).")
         if scaler is not None and scaler not in state.tracked.objects.values():
             raise TrainingError("The GradScaler is not tracked. Call run.track(scaler=...).")
+        if encode is not None and carry:
+            raise TrainingError("step.backward takes encode or carry=True, but not both.")
+        if encode is not None and session.config.sync.periodic:
+            raise TrainingError(
+                "encode needs one model for the whole batch, but with the spec's periodic sync "
+                "each worker has its own. Remove sync, or use per_micro_batch=True and no encode."
+            )
         batch, batching = self._data.datasets.select(self._batch, on)
         ordinal, scaling = self._calls, self._scaling
         self._calls += 1
         session.loop.trained = True
         sample_noise = not ordinal and (self.index + 1) % scaling.noise_every == 0
+        line, name, function = caller(), "encode" if encode else "loss_fn", encode or loss_fn
+        site = site_of(line, ordinal, function)
         request = BackwardRequest(
             loss_fn=loss_fn,
+            encode=encode,
+            per_micro_batch=per_micro_batch,
             carry=carry,
             scaler=scaler,
             batch=batch,
             on=on,
             dataset=type(batching.dataset).__name__,
-            line=caller(),
+            line=line,
+            cut=len(batch.sizes) > batch.batches,
+            modules=modules_of(session, site, name, function),
+            probed=state.position.plans.get(site, {}).get("probed", False),
             seed=session.config.seed,
             ordinal=ordinal,
             noise_steps=sample_noise * scaling.noise_every * self._batch.batches,
         )
-        with self._data.loading(on), guards.run_state_unchanged(state):
+        with self._data.loading(on):
             session.before_backward(request)
-            result = session.strategy.backward(request)
+            result = WholeBatch(session, site, request).backward()
+        if result.hooked:
+            session.reseed("gradient hooks", ordinal)
+            hooks.accumulate(result.hooked)
+        loss = result.scalars.pop("loss")
         if result.weight:
-            self._losses.append(result.scalars.pop("loss"))
+            self._losses.append(loss)
         self.metrics |= result.scalars
         session.reseed("after backward", ordinal)
         return result.loss

@@ -79,7 +79,13 @@ export async function showFiles(job) {
     Object.keys(files).map((path) => h("div", download(job, `checkpoints/${name}/${path}`, path)));
   const checkpointColumns = [
     { title: "Step", style: "number", cell: ({ step }) => h("strong", count(step)) },
-    { title: "Saved", cell: ({ created_at, reason }) => [when(created_at), minor(reason)] },
+    {
+      title: "Saved",
+      cell: ({ created_at, reason, best }) => [
+        when(created_at),
+        minor(best === null ? reason : `${reason}; the best`),
+      ],
+    },
     { title: "Holds", style: "wide-only", cell: ({ objects }) => objects.join(", ") },
     { title: "Files", style: "grow", cell: files },
     size,

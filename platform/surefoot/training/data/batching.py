@@ -9,15 +9,18 @@ from operator import index
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from surefoot.training.data.mixing import Mix, is_stream
+from surefoot.training.data.samplers import Order, Sampling
+from surefoot.training.data.stream_state import Bookmark
 from surefoot.training.devices import CPU
 from surefoot.training.errors import TrainingError
 
 # Which of a batch's micro-batches this worker expects to compute, given the batch's place in the
 # epoch and how many there are.
 Share = Callable[[int, int], range]
+Rows = list[tuple[int, range]]  # some of a step's samples: micro-batches, and rows within each
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -39,12 +42,16 @@ class Batching:
     batch_size: int
     micro_batch_size: int
     shuffle: bool
-    drop_last: bool
-    contiguous: bool
-    collate_fn: Callable[[list[Any]], Any] | None
-    loader_workers: int
+    drop_last: bool = False
+    contiguous: bool = False
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    loader_workers: int = 0
+    worker_init_fn: Callable[[int], None] | None = None
+    sampling: Sampling | None = None
+    order: Order | None = None  # what that has drawn for the present epoch
     mix: Mix | None = None  # gives the order of samples, if they come from several datasets
     cut_epochs_at: int | None = None  # batches, under `surefoot verify`
+    _largest: int = 0  # batch in that order
 
     def __post_init__(self) -> None:
         self.micro_batch_size = whole_number("micro_batch_size", self.micro_batch_size, 1)
@@ -55,11 +62,8 @@ class Batching:
                 f"Pass one dataset here, not the dict of {list(self.dataset)}. For columns of the "
                 "same samples, pass torch.utils.data.StackDataset(**columns)."
             )
-        if isinstance(self.dataset, DataLoader):
-            raise TrainingError(
-                "Pass the dataset itself, not a DataLoader: Surefoot cuts the batches. "
-                "The loader's collate_fn and num_workers go in collate_fn= and loader_workers=."
-            )
+        if self.collate_fn is default_collate:
+            self.collate_fn = None
         if self.is_stream and not hasattr(self.dataset, "__iter__"):
             raise TrainingError(f"{self.name} needs __len__ and __getitem__, or else __iter__.")
         if self.is_stream and self.contiguous:
@@ -85,9 +89,10 @@ class Batching:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        if self.length is None:
-            return None
-        whole, rest = divmod(self.length, self.batch_size)
+        length = self.sampling.length() if self.sampling else self.length
+        if length is None or (self.sampling and self.sampling.gives_batches):
+            return length
+        whole, rest = divmod(length, self.batch_size)
         return whole + bool(rest and not (self.drop_last or self.contiguous))
 
     @property
@@ -97,7 +102,12 @@ class Batching:
 
     @property
     def micro_batches(self) -> int:
-        return math.ceil(self.batch_size / self.micro_batch_size)
+        return math.ceil((self._largest or self.batch_size) / self.micro_batch_size)
+
+    def follow(self, order: Order) -> None:
+        if order is not self.order:
+            ends = order["ends"]
+            self.order, self._largest = order, int(ends.diff(prepend=ends.new_zeros(1)).max())
 
     def cut(self, samples: int) -> list[range]:
         """The rows of each micro-batch in a step of this many samples."""
@@ -112,6 +122,9 @@ class Batching:
         samples = "a stream" if self.is_stream else f"{self.length} samples"
         samples = self.mix.description if self.mix else samples
         order = "contiguous" if self.contiguous else "shuffled" if self.shuffle else "in order"
+        if self.sampling and self.sampling.gives_batches:
+            return f"{samples}, in the batches of a {self.sampling.name}"
+        order = f"drawn by a {self.sampling.name}" if self.sampling else order
         rest = ", dropping the rest" if self.drop_last else ""
         return f"{samples}, {order}, in batches of {self.batch_size}{rest}"
 
@@ -123,8 +136,14 @@ class Batching:
             num_workers=processes,
             pin_memory=device != CPU,
             generator=torch.Generator(),  # or it would draw from the script's own
+            worker_init_fn=self.worker_init_fn and self._init_worker,
             **more,
         )
+
+    def _init_worker(self, number: int) -> None:
+        assert self.worker_init_fn is not None
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # not Surefoot's reader
+        self.worker_init_fn(number)
 
 
 def start_loader(loader: Any) -> Iterator[Any]:
@@ -143,18 +162,29 @@ class Batch:
     sizes: list[int]
     ends_epoch: bool
     load: Callable[[int], Any]
+    recut: Callable[[Rows, int], Any]  # for the probe: other rows as a micro-batch, given a seed
     checksum: int = 0  # of a stream's samples, which every worker reads for itself
     batches: int = 1  # of the script's own size
     each: dict[str, "Batch"] = field(default_factory=dict)  # if it has one of several datasets
+    bookmarks: dict[str, Bookmark] = field(default_factory=dict)  # by stream, for the next batch
     _loaded: dict[int, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def join(cls, batches: list["Batch"]) -> "Batch":
         places = [(batch, number) for batch in batches for number in range(len(batch.sizes))]
+
+        def recut(rows: Rows, seed: int) -> Any:
+            batch = places[rows[0][0]][0]
+            if any(places[number][0] is not batch for number, _ in rows):
+                raise ValueError("These rows are of several batches.")
+            return batch.recut([(places[number][1], part) for number, part in rows], seed)
+
         return cls(
             sizes=[batch.sizes[number] for batch, number in places],
             ends_epoch=batches[-1].ends_epoch,
             load=lambda number: places[number][0].load(places[number][1]),
+            recut=recut,
+            bookmarks=batches[-1].bookmarks,
             checksum=sum(batch.checksum for batch in batches),
             batches=len(batches),
         )
@@ -175,6 +205,9 @@ class Source(ABC):
     @abstractmethod
     def batch(self, epoch: int, offset: int, in_loop: int = 0) -> Batch:
         """The last two count the batches before it: in its epoch, and in its loop."""
+
+    def seek(self, bookmarks: Mapping[str, Bookmark]) -> None:  # noqa: B027
+        """A hint for streams, from the batch before the one that is asked for next."""
 
     @abstractmethod
     def restart_loaders(self) -> None:

@@ -6,11 +6,14 @@ from fractions import Fraction
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from surefoot.training.data.batching import Batch, Batching, Share, Source, are_named
+from surefoot.training.data.batching import Batch, Batching, Rows, Share, Source, are_named
 from surefoot.training.data.indexed import IndexedSource
+from surefoot.training.data.loaders import batching_for
 from surefoot.training.data.mixing import Mix, is_stream
 from surefoot.training.data.seeding import derive
+from surefoot.training.data.stream_state import Bookmark
 from surefoot.training.data.streams import StreamSource
 from surefoot.training.errors import TrainingError
 
@@ -29,12 +32,18 @@ class Datasets:
                 raise TrainingError(
                     'weights needs a dict of datasets, such as {"web": a, "code": b}.'
                 )
-            self.first = Batching(dataset, **cut)
+            self.first = batching_for(dataset, cut, training=True)
+            self.given = {"dataset": self.first.dataset}
         elif cut["contiguous"]:
             raise TrainingError("contiguous=True takes one dataset, not a dict of them.")
+        elif cut["sampler"] is not None or cut["batch_sampler"] is not None:
+            raise TrainingError("A sampler takes one dataset. Put it in that one's DataLoader.")
         elif weights is not None:
-            mix = Mix(dataset, self._by_name("weights", weights), cut["shuffle"], endless=False)
-            self.first = Batching(mix.dataset(), mix=mix, **cut)
+            if any(isinstance(it, DataLoader) for it in self.given.values()):
+                raise TrainingError("With weights, pass the datasets and not their DataLoaders.")
+            shuffle = cut["shuffle"] is not False
+            mix = Mix(dataset, self._by_name("weights", weights), shuffle, endless=False)
+            self.first = batching_for(mix.dataset(), cut | {"mix": mix}, training=True)
         else:
             self._cut_each(cut)
             self.first = next(iter(self.each.values()))
@@ -50,17 +59,23 @@ class Datasets:
 
     def _cut_each(self, cut: dict[str, Any]) -> None:
         differing = {k: self._by_name(k, cut[k]) for k in _OF_EACH if isinstance(cut[k], Mapping)}
+        sized_apart = "batch_size" in differing or cut["batch_size"] is None
         for name, dataset in self.given.items():
             own = cut | {keyword: values[name] for keyword, values in differing.items()}
+            batching = batching_for(dataset, own, training=True)
+            self.given[name] = batching.dataset
+            if self.each and batching.sampling:
+                raise TrainingError(
+                    f"Only the first dataset may have a sampler, as the others have no epochs. "
+                    f"Put {name!r} first, or give its DataLoader shuffle=True and no generator."
+                )
             if self.each:
-                own["drop_last"] = False
-                Batching(dataset, **own)  # refuses what is no dataset
-                own["mix"] = mix = Mix({name: dataset}, {name: 1}, cut["shuffle"], endless=True)
-                dataset = mix.dataset()
-            self.each[name] = Batching(dataset, **own)
+                mix = Mix({name: batching.dataset}, {name: 1}, batching.shuffle, endless=True)
+                batching = replace(batching, dataset=mix.dataset(), mix=mix, drop_last=False)
+            self.each[name] = batching
         lengths = {None if is_stream(it) else len(it) for it in self.given.values()}
         alike = len(self.given) > 1 and len(lengths) == 1 and None not in lengths
-        self._maybe_columns = alike and cut["shuffle"] and "batch_size" not in differing
+        self._maybe_columns = alike and cut["shuffle"] is not False and not sized_apart
 
     @property
     def has_stream(self) -> bool:
@@ -127,11 +142,22 @@ class Datasets:
                 f"{start}, so their batches must be cut alike; they are cut into {counts}. Give "
                 "micro_batch_size as a dict in proportion to batch_size, or name one with on=."
             )
-        if not first.drop_last and (first.length is None or first.length % first.batch_size):
+        length = first.sampling.length() if first.sampling else first.length
+        if (first.sampling and first.sampling.gives_batches) or (
+            not first.drop_last and (length is None or length % first.batch_size)
+        ):
             raise TrainingError(
                 f"{start}, so an epoch cannot end with a short batch. Pass drop_last=True, or name "
                 "one dataset with on=."
             )
+
+
+def _in_proportion(first: Batch, other: Batch, number: int, rows: range) -> tuple[int, range]:
+    ratio = Fraction(other.sizes[number], first.sizes[number])
+    start, stop = rows.start * ratio, rows.stop * ratio
+    if start.denominator > 1 or stop.denominator > 1:
+        raise ValueError("The datasets' micro-batches cannot be halved alike.")
+    return number, range(int(start), int(stop))
 
 
 class _EachSource(Source):
@@ -144,12 +170,25 @@ class _EachSource(Source):
             for number, (name, source) in enumerate(self._sources.items())
         }
         first = next(iter(each.values()))
+
+        def recut(rows: Rows, seed: int) -> dict[str, Any]:
+            return {
+                name: batch.recut([_in_proportion(first, batch, *it) for it in rows], seed)
+                for name, batch in each.items()
+            }
+
         return replace(
             first,
+            recut=recut,
+            bookmarks={name: it.bookmarks[""] for name, it in each.items() if it.bookmarks},
             load=lambda number: {name: batch.micro_batch(number) for name, batch in each.items()},
             checksum=sum(batch.checksum for batch in each.values()),
             each=each,
         )
+
+    def seek(self, bookmarks: Mapping[str, Bookmark]) -> None:
+        for name in bookmarks.keys() & self._sources.keys():
+            self._sources[name].seek({"": bookmarks[name]})
 
     def restart_loaders(self) -> None:
         for source in self._sources.values():

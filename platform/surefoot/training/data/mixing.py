@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from surefoot.training.data.order import Shuffle
 from surefoot.training.data.seeding import derive
+from surefoot.training.data.stream_state import forget_loaded_state, has_state
 from surefoot.training.errors import TrainingError
 
 ENDLESS = 1 << 62  # samples
@@ -58,7 +59,8 @@ class Mix:
         """A stream if any part is one. Otherwise, what `indices` points into."""
         parts = list(self._datasets.values())
         if not all(self._lengths):
-            return _MixedStream(self, self._datasets)
+            stateful = all(has_state(it) for it in parts if is_stream(it))
+            return (_StatefulMix if stateful else _MixedStream)(self, self._datasets)
         return parts[0] if len(parts) == 1 else ConcatDataset(parts)
 
     def draw(self, place: int) -> tuple[int, int]:
@@ -92,27 +94,51 @@ class _MixedStream(IterableDataset[Any]):
     def __init__(self, mix: Mix, datasets: Mapping[str, Any]) -> None:
         self._mix = mix
         self._datasets = datasets
+        self._start: dict[str, Any] = {}  # a state that the next `__iter__` goes on from
+        self._seed = self._place = 0
+        self._epochs: dict[str, int] = {}  # of the streams that have begun
+        self._waiting: dict[str, tuple[int, Any]] = {}  # the epoch and state of those that have not
 
     def __iter__(self) -> Iterator[Any]:
-        seed, parts = random.getrandbits(64), list(self._datasets.values())
-        streams = [_again_and_again(*named) for named in self._datasets.items()]
-        for number, taken in map(self._mix.draw, count()):
+        start, self._start = self._start, {}
+        self._seed, self._place = start.get("seed", random.getrandbits(64)), start.get("place", 0)
+        self._waiting, self._epochs = dict(start.get("streams", {})), {}
+        parts = list(self._datasets.values())
+        streams = [self._again_and_again(*named) for named in self._datasets.items()]
+        while True:
+            number, taken = self._mix.draw(self._place)
+            self._place += 1
             if is_stream(parts[number]):
                 yield next(streams[number])
             else:
-                yield parts[number][self._mix.index(number, taken, seed)]
+                yield parts[number][self._mix.index(number, taken, self._seed)]
+
+    def _again_and_again(self, name: str, stream: Any) -> Iterator[Any]:
+        first, state = self._waiting.pop(name, (0, None))
+        for epoch in count(first):
+            self._epochs[name], resumed = epoch, epoch == first and state is not None
+            if hasattr(stream, "set_epoch"):
+                stream.set_epoch(epoch)
+            if resumed:
+                stream.load_state_dict(state)
+            empty = not resumed
+            for sample in stream:
+                empty = False
+                yield sample
+            if resumed:
+                forget_loaded_state(stream)
+            if empty:
+                raise TrainingError(
+                    f"The stream {name!r} has no samples in epoch {epoch}. Its __iter__ must start "
+                    "afresh each time."
+                )
 
 
-def _again_and_again(name: str, stream: Any) -> Iterator[Any]:
-    for epoch in count():
-        if hasattr(stream, "set_epoch"):
-            stream.set_epoch(epoch)
-        empty = True
-        for sample in stream:
-            empty = False
-            yield sample
-        if empty:
-            raise TrainingError(
-                f"The stream {name!r} has no samples in epoch {epoch}. Its __iter__ must start "
-                "afresh each time."
-            )
+class _StatefulMix(_MixedStream):
+    def state_dict(self) -> dict[str, Any]:
+        begun = {name: (it, self._datasets[name].state_dict()) for name, it in self._epochs.items()}
+        return {"seed": self._seed, "place": self._place, "streams": self._waiting | begun}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """One that had not begun stands for a fresh start."""
+        self._start = state if state["place"] else {}

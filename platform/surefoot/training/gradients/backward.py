@@ -1,9 +1,9 @@
 """One `step.backward`: compute this worker's micro-batches, reduce, and commit with the round."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,33 +12,39 @@ from torch import Tensor
 from surefoot.training import devices
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.comm.rounds import Call, RoundMessage
-from surefoot.training.data.batching import Batch
-from surefoot.training.data.seeding import derive, reseed
-from surefoot.training.errors import TrainingError
-from surefoot.training.gradients import extras, tree
-from surefoot.training.gradients.assumptions import Assumptions, WrongAssumption
-from surefoot.training.gradients.buffers import Buffers
+from surefoot.training.forward.assumptions import Assumptions, WrongAssumption
+from surefoot.training.forward.state import ForwardState, needs_rule, without_rule
+from surefoot.training.gradients import extras, hooks, tree
+from surefoot.training.gradients.divisors import Term, only_term
 from surefoot.training.gradients.extras import Extras
-from surefoot.training.gradients.noise import NoiseSample, Norms, weighted_mean
+from surefoot.training.gradients.noise import NoiseSample, Norms, mean_square
 from surefoot.training.gradients.reducers import Reducer
-from surefoot.training.gradients.results import MicroBatchResult, Row, means, read_rows, scalar
+from surefoot.training.gradients.request import BackwardRequest, swap_gradients
+from surefoot.training.gradients.results import (
+    MicroBatchResult,
+    Row,
+    loss_in,
+    one_pass_suffices,
+    read_rows,
+    training_means,
+)
 from surefoot.training.nested import copy_to
 from surefoot.training.state.position import CarryKey
 from surefoot.training.state.training_state import TrainingState
 
 
-@dataclass(frozen=True, kw_only=True)
-class BackwardRequest:
-    loss_fn: Callable[..., Any]
-    carry: bool
-    scaler: Any
-    batch: Batch
-    on: str | None  # which of several datasets
-    dataset: str  # the name of its type
-    line: str  # of the script
-    seed: int
-    ordinal: int  # which `backward` of the step this is, from 0
-    noise_steps: int  # the unscaled steps that a sample of the noise stands for; 0 to take none
+class NeedsDivisors(Exception):
+    """On all workers, in place of a commit: the request must come again, with its `totals`."""
+
+    def __init__(self, one_term: bool) -> None:
+        self.one_term = one_term  # so this step was an exception
+
+
+class NeedsProbe(Exception):
+    """Likewise: the forward pass has changed these buffers, about which nothing is known yet."""
+
+    def __init__(self, buffers: list[str]) -> None:
+        self.buffers = buffers
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class BackwardResult:
     loss: Tensor
     scalars: dict[str, float]  # the means of all that `loss_fn` returned, "loss" included
     weight: float  # of the whole batch
+    hooked: list[tuple[Tensor, Tensor]]  # parameters, with gradients that their hooks must see
 
 
 @dataclass
@@ -56,6 +63,10 @@ class BackwardSummary:
     unused: str  # a bit mask, in hex, of the parameters that got no bucketed gradient
     double: bool  # the loss is float64
     squared_norms: list[float]  # of each micro-batch's gradient, if the noise was sampled
+    unruled: list[str]  # the changed buffers that have no rule
+
+    def __post_init__(self) -> None:
+        self.rows = [Row(*row) for row in self.rows]
 
 
 @dataclass
@@ -95,7 +106,8 @@ class Backward:
         self._reducer = reducer
         self._assumptions = assumptions
         self._sizes = request.batch.sizes
-        self._buffers = Buffers(state.tracked.buffers)
+        self._forward = ForwardState(request.modules, state.position.written)
+        self._hooked: set[str] = set()
         # The total weight is known only afterwards, so losses are divided by a guess and the sum
         # is corrected. A close guess keeps float16 in range, and a right one saves a pass.
         self._guess = sum(self._sizes) * state.position.weight_scales.get(request.ordinal, 1.0)
@@ -120,7 +132,7 @@ class Backward:
 
     def _compute(self) -> RoundMessage[BackwardSummary]:
         reducer, shares = self._reducer, self._group.shares(len(self._sizes))
-        share, parameters = shares[self._group.rank], reducer.parameters.values()
+        share, parameters = shares[self._group.rank], list(reducer.parameters.values())
         # After a failure, what this worker has computed stays if its new share has that and more.
         if reducer.resumable and set() < self._done.results.keys() < set(share):
             reducer.resume()
@@ -129,13 +141,18 @@ class Backward:
             reducer.begin(self._noise.observe if self._noise else None)
             self._assumptions.clear()
         numbers = [number for number in share if number not in self._done.results]
-        scripts_grads = _swap_gradients(parameters, self._done.grads)
+        scripts_grads = swap_gradients(parameters, self._done.grads)
         try:
-            with self._group.computing(len(numbers), first_of_step=not self._request.ordinal):
+            with (
+                self._group.computing(len(numbers), first_of_step=not self._request.ordinal),
+                hooks.suspended(reducer.parameters) as self._hooked,
+            ):
                 self._run_micro_batches(numbers)
+            if len(self._sizes) > 1 or self._group.size > 1:
+                self._forward.parameters.refuse_other_changes()
             reducer.reduce(shares)
         finally:
-            self._done.grads = _swap_gradients(parameters, scripts_grads)
+            self._done.grads = swap_gradients(parameters, scripts_grads)
         return self._message()
 
     def _sample_noise(self) -> NoiseSample | None:
@@ -161,86 +178,85 @@ class Backward:
                     done.norms[number] = self._noise.take()
                 if self._request.carry:
                     carry = copy_to(result.carry, self._state.device)
-                    done.carries[self._carry_key(number)] = carry
+                    done.carries[self._request.carry_key(number)] = carry
         with group.doing("compute"):
             # This waits for a GPU's kernels, which is not time spent in communication.
             done.rows = read_rows([it for _, it in sorted(done.results.items()) if it])
-            if self._noise:
-                norms = [it for _, it in sorted(done.norms.items())]
+            if self._noise:  # a weight on the GPU may have proved to be 0
+                rows = zip(
+                    (n for n, it in sorted(done.results.items()) if it), done.rows, strict=True
+                )
+                norms = [done.norms[number] for number, row in rows if row.loss_weight]
                 done.squared_norms = self._noise.squares(norms)
-
-    def _carry_key(self, number: int) -> CarryKey:
-        return self._request.ordinal, number, self._sizes[number]
 
     def _run_micro_batch(
         self, number: int, last: bool, assuming: Assumptions | None
     ) -> tuple[MicroBatchResult | None, Extras]:
-        request, device, position = self._request, self._state.device, self._state.position
-        with self._group.doing("data"):
-            arguments = [copy_to(request.batch.micro_batch(number), device)]
-            if request.carry:
-                arguments.append(copy_to(position.carry.get(self._carry_key(number)), device))
-        with self._group.doing("compute"), torch.enable_grad():
-            try:
-                reseed(derive(request.seed, "loss", position.step, request.ordinal, number))
-                returned = request.loss_fn(*arguments)
-                result, loss = self._weigh(returned, self._sizes[number], assuming)
-                del returned  # it may hold activations that the loss does not need
+        with self._forward.micro_batch():
+            returned, terms = self._request.forward(number, self._state, self._group)
+            with self._group.doing("compute"), torch.enable_grad():
+                result, loss = self._weigh(returned, terms, self._sizes[number], assuming)
+                del returned, terms  # they may hold activations that the loss does not need
                 unbucketed = self._reducer.add(number, loss, last)
-            except BaseException:
-                self._buffers.undo()
-                raise
-            if result is None or not result.counts:
-                self._buffers.undo()
-                return result, Extras(unbucketed)
-            return result, Extras(unbucketed, *self._buffers.take(result.weight, assuming))
+                changes = {} if result is None else self._forward.take(result.weight, assuming)
+        return result, Extras(unbucketed, changes)
 
     def _weigh(
-        self, returned: Any, samples: int, assuming: Assumptions | None
+        self, returned: Any, terms: list[Term], samples: int, assuming: Assumptions | None
     ) -> tuple[MicroBatchResult | None, Tensor | None]:
         """Checks what `loss_fn` returned. The tensor is the one to call `backward` on."""
         if returned is None:
             return None, None
+        request, loss, safe = self._request, loss_in(returned), False
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
-        loss, scaler = named.get("loss"), self._request.scaler
-        has_loss = isinstance(loss, Tensor) and loss.numel() == 1
-        if not has_loss and scalar("weight", named.get("weight", samples)):
-            got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TrainingError(
-                "loss_fn must return the micro-batch's mean loss as a tensor of one element, or a "
-                f'dict with that under "loss", or None; its loss was of {got}.'
-            )
-        result = MicroBatchResult.of(named, samples, self._request.carry, "loss_fn")
-        if assuming is not None and has_loss and isinstance(result.weight, Tensor):
-            assuming.add((result.weight > 0) & (result.weight < math.inf))
-        else:
-            result = result.with_weight_checked()
-        if not result.counts:
+        terms = terms if request.totals is None and "weight" not in named else []
+        result = MicroBatchResult.of(named, samples, request.carry, "loss_fn", terms)
+        if loss is not None and request.divisor_unit and (term := only_term(loss, terms)):
+            weight, safe = term.divisor / request.divisor_unit, not term.class_weights
+            result = replace(result, in_loss=[term.site], own_loss_weight=weight)
+        elif terms:
+            result = replace(result, in_loss=[it.site for it in terms if it.mean.requires_grad])
+        if isinstance(weight := result.loss_weight, Tensor) and not safe:
+            if assuming is not None and loss is not None:
+                assuming.add((weight > 0) & (weight < math.inf))
+            else:
+                result = result.with_weight_checked()
+        if loss is None or not result.counts:
             return result, None
-        assert isinstance(loss, Tensor)
         self._double = loss.dtype == torch.float64
         if not loss.requires_grad:
             return result, None
-        loss, factor = loss if self._double else loss.float(), result.weight / self._guess
+        loss, factor = loss if self._double else loss.float(), weight / self._guess
         loss = loss * (factor.to(loss) if isinstance(factor, Tensor) else factor)
-        return result, loss if scaler is None else scaler.scale(loss)
+        return result, loss if request.scaler is None else request.scaler.scale(loss)
 
     def _message(self) -> RoundMessage[BackwardSummary]:
-        done, reducer = self._done, self._reducer
+        done, reducer, pieces = self._done, self._reducer, self._done.extras.pieces
         unused = sum(1 << i for i, it in enumerate(reducer.parameters) if it not in reducer.used)
-        summary = BackwardSummary(done.rows, f"{unused:x}", self._double, done.squared_norms)
-        pieces = done.extras.pieces
+        unruled = sorted({name for _, _, more in pieces for name in without_rule(more.changes)})
+        summary = BackwardSummary(
+            done.rows, f"{unused:x}", self._double, done.squared_norms, unruled
+        )
         if not done.carries and not any(more for _, _, more in pieces):
             return RoundMessage(summary)
         plain = [(first, leaves, vars(more)) for first, leaves, more in pieces]
         return RoundMessage(summary, (plain, done.carries))
 
+    def check(self, summaries: list[BackwardSummary]) -> None:
+        """Given those of all workers, before `commit`."""
+        rows = [row for summary in summaries for row in summary.rows]
+        if not one_pass_suffices(rows):
+            raise NeedsDivisors(all(row.one_term for row in rows))
+        unruled = {name for summary in summaries for name in summary.unruled}
+        if len(self._sizes) > 1 and (new := unruled - set(self._state.position.alike)):
+            raise NeedsProbe(sorted(new))
+
     def commit(self, messages: list[RoundMessage[BackwardSummary]]) -> BackwardResult:
-        """Add the sum to `.grad`, and set the buffers and the carried state."""
+        """Add the sum to `.grad`, and set the carried state and what the forward pass changed."""
         position, reducer = self._state.position, self._reducer
         summaries = [message.body for message in messages]
         rows = [row for summary in summaries for row in summary.rows]
-        weight = sum(weight for weight, _ in rows)
+        weight = sum(row.loss_weight for row in rows)
         unused = -1
         for summary in summaries:
             unused &= int(summary.unused, 16)
@@ -251,24 +267,28 @@ class Backward:
             pieces += [(first, leaves, Extras(**more)) for first, leaves, more in plain]
             position.carry.update(carries)
         total = extras.total(pieces, len(self._sizes))
+        agreeing = without_rule(total.changes)
+        for name, count in zip(agreeing, devices.read(agreeing.values()), strict=True):
+            if count != len(rows):
+                raise needs_rule(name)
         with torch.no_grad():
             reducer.scale(total.unbucketed_grads, self._guess / weight if weight else 1.0)
             self._update_noise(summaries, rows, used)
-            reducer.commit(used, total.unbucketed_grads)
-        self._buffers.commit(total.buffer_sums, total.buffer_values, weight)
+            hooked = reducer.commit(used, total.unbucketed_grads, self._hooked)
+        self._forward.commit(total.changes, sum(row.weight for row in rows))
         if weight:  # a power of two, which changes no bit of the result
             exponent = round(math.log2(weight / sum(self._sizes)))
             position.weight_scales[self._request.ordinal] = 2.0**exponent
 
-        scalars = means(rows)
+        scalars = training_means(rows)
         dtype = torch.float64 if any(summary.double for summary in summaries) else torch.float32
-        loss = torch.tensor(scalars.get("loss", math.nan), dtype=dtype, device=devices.CPU)
-        return BackwardResult(devices.copy(loss, self._state.device), scalars, weight)
+        loss = torch.tensor(scalars["loss"], dtype=dtype, device=devices.CPU)
+        return BackwardResult(devices.copy(loss, self._state.device), scalars, weight, hooked)
 
     def _update_noise(
         self, summaries: list[BackwardSummary], rows: list[Row], used: set[str]
     ) -> None:
-        sample, weights = self._noise, [weight for weight, _ in rows if weight]
+        sample, weights = self._noise, [row.loss_weight for row in rows if row.loss_weight]
         if sample is None or len(weights) < 2:
             return
         for name in used:
@@ -276,17 +296,8 @@ class Backward:
         squares = [square for summary in summaries for square in summary.squared_norms]
         scaler, position = self._request.scaler, self._state.position
         unit = 1.0 if scaler is None else scaler.get_scale() ** 2 or math.nan
-        mean = weighted_mean(squares, weights, self._guess) / unit
+        mean = mean_square(squares, weights, self._guess) / unit
         total = sample.squares([sample.take()])[0] / unit
         position.noise = position.noise.after(
             mean, total, len(weights), sum(self._sizes), self._request.noise_steps
         )
-
-
-def _swap_gradients(
-    parameters: Collection[Tensor], new: list[Tensor | None]
-) -> list[Tensor | None]:
-    old = [parameter.grad for parameter in parameters]
-    for parameter, gradient in zip(parameters, new, strict=True):
-        parameter.grad = gradient
-    return old

@@ -5,24 +5,24 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from surefoot.training.forward import changes
+from surefoot.training.forward.changes import Changes
 from surefoot.training.gradients import tree
 
 
 @dataclass
 class Extras:
     unbucketed_grads: dict[str, Tensor] = field(default_factory=dict)
-    buffer_sums: dict[str, Tensor] = field(default_factory=dict)
-    buffer_values: dict[str, Tensor] = field(default_factory=dict)
+    changes: Changes = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.unbucketed_grads or self.buffer_sums or self.buffer_values)
+        return bool(self.unbucketed_grads or self.changes)
 
     def __add__(self, later: "Extras") -> "Extras":
-        """Adds in place where it can. Of a buffer's values, the earlier one is kept."""
+        """Adds in place where it can."""
         return Extras(
             tree.add_named(self.unbucketed_grads, later.unbucketed_grads),
-            tree.add_named(self.buffer_sums, later.buffer_sums),
-            later.buffer_values | self.buffer_values,
+            changes.add(self.changes, later.changes),
         )
 
 

@@ -74,7 +74,7 @@ def _window(parameter: Tensor, turn: int) -> tuple[slice | None, int]:
     return slice(rows * part // parts, rows * (part + 1) // parts), parts
 
 
-def weighted_mean(squares: Sequence[float], weights: Sequence[float], guess: float) -> float:
+def mean_square(squares: Sequence[float], weights: Sequence[float], guess: float) -> float:
     """Of the squared norms of gradients that were each multiplied by their weight over `guess`."""
     pairs = zip(squares, weights, strict=True)
     return sum(square / weight for square, weight in pairs) * guess**2 / sum(weights)

@@ -11,6 +11,7 @@ from torch import Tensor
 from surefoot.training.comm.group import AllReduces, WorkerGroup
 from surefoot.training.gradients import tree
 from surefoot.training.gradients.buckets import BucketSet, Layout, sum_dtype
+from surefoot.training.gradients.hooks import OwnHook
 from surefoot.training.gradients.shared_sum import Neighbours, fold_slice
 
 Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size of its pieces
@@ -85,16 +86,30 @@ class Reducer(ABC):
             for tensor in (*self.buckets.flats, *unbucketed.values()):
                 tensor.mul_(factor)
 
-    def commit(self, used: set[str], unbucketed: Mapping[str, Tensor]) -> None:
-        """Add the committed sum to `.grad`."""
+    def commit(
+        self, used: set[str], unbucketed: Mapping[str, Tensor], hooked: Collection[str]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Add the committed sum to `.grad`. The `hooked` are returned with theirs instead."""
+        held_back: dict[str, Tensor] = {}
+
+        def add(name: str, gradient: Tensor) -> None:
+            parameter = self.parameters[name]
+            gradient = gradient.to(parameter.device, parameter.dtype)
+            if name in hooked:
+                tree.add_named(held_back, {name: gradient})
+            else:
+                held = parameter.grad
+                parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
+
         for number, bucket in enumerate(self.layout.buckets):
             for name in bucket.offsets.keys() & used:
-                _add_to_grad(self.parameters[name], self.buckets.view(name))
+                add(name, self.buckets.view(name))
             self.buckets.release(number)
         for name, gradient in unbucketed.items():
-            _add_to_grad(self.parameters[name], gradient)
+            add(name, gradient)
         self._pool += self._in_use
         self._committed, self._watch = True, None
+        return [(it, held_back[name]) for name, it in self.parameters.items() if name in held_back]
 
     def close(self) -> None:
         self._pool = []
@@ -141,7 +156,7 @@ class OverlappedReducer(Reducer):
         self._repeating: set[str] = set()  # parameters that get a gradient twice in one pass
         self._in_hook = threading.Lock()  # autograd has a thread for each device
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._hook, name))
+            parameter.register_post_accumulate_grad_hook(OwnHook(self._hook, name))
             for name, parameter in self.layout.parameters.items()
         ]
 
@@ -284,11 +299,6 @@ class ExactReducer(Reducer):
             ]
         slices.sort(key=lambda piece: piece[0])
         group.wait([group.transport.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
-
-
-def _add_to_grad(parameter: Tensor, gradient: Tensor) -> None:
-    gradient, held = gradient.to(parameter.device, parameter.dtype), parameter.grad
-    parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
 
 
 def _fill(bucket_set: BucketSet, buckets: range, gradients: dict[str, Tensor]) -> None:

@@ -1,6 +1,5 @@
 """Checks that turn quiet wrong results into errors."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,15 +7,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from surefoot.training import devices
 from surefoot.training.errors import TrainingError
-from surefoot.training.state.position import Position
 from surefoot.training.state.tracked import Tracked
 from surefoot.training.state.training_state import TrainingState
 from surefoot.training.variables.script_variables import Watch
 
 REPLICA_CHECK_EVERY = 50  # steps
-PATIENCE = 10  # steps in a row whose loss may be NaN or infinite
 
 
 def replica_check_due(step: int) -> bool:
@@ -30,30 +26,10 @@ def compare_replicas(names: Iterable[str], replicas: Iterable[list[int]], step: 
         if len(set(column)) > 1:
             raise TrainingError(
                 f"{name} differs between workers after {step} steps. Outside loss_fn every worker "
-                "must change the weights in the same way. Look for an untracked scheduler, a value "
-                "that belongs in run.state, or something that depends on the process or the clock."
+                "must change the weights in the same way. Look for a change under `if "
+                "run.is_leader:`, an untracked scheduler, something that depends on the process or "
+                "the clock, or a forward pass that writes to its .data in some steps only."
             )
-
-
-def non_finite(tracked: Tracked) -> set[str]:
-    # A finite sum proves it in one pass; an infinite one may only have overflowed.
-    parameters = {name: parameter.detach() for name, parameter in tracked.parameters.items()}
-    proved = devices.read(parameter.sum().isfinite() for parameter in parameters.values())
-    doubtful = (name for name, finite in zip(parameters, proved, strict=True) if not finite)
-    return {name for name in doubtful if not parameters[name].isfinite().all()}
-
-
-def count_bad_steps(position: Position, losses: list[float]) -> None:
-    if losses:
-        bad = not all(map(math.isfinite, losses))
-        position.bad_steps = position.bad_steps + 1 if bad else 0
-
-
-def diverged(position: Position) -> TrainingError:
-    return TrainingError(
-        f"The loss has been NaN or infinite since step {position.step - position.bad_steps}. The "
-        "last checkpoint from before that is kept, and a new job can take it with start_from."
-    )
 
 
 @contextmanager
@@ -62,13 +38,21 @@ def run_state_unchanged(state: TrainingState) -> Iterator[None]:
     due = state.position.loop_steps == 0 or replica_check_due(state.position.step + 1)
     watched = {"run.state": state.values}
     watch = Watch(watched) if due else None
-    yield
-    if watch and watch.changes(watched):
-        raise TrainingError(
-            f"{watch.names[0]} is changed by loss_fn or the dataset. Each worker runs those for "
-            "other micro-batches, so run.state would differ between them. Return the value from "
-            "loss_fn, and take it from step.metrics in the step's body."
-        )
+
+    def check() -> None:
+        if watch and watch.changes(watched):
+            raise TrainingError(
+                f"{watch.names[0]} is changed by loss_fn or the dataset. Each worker runs those "
+                "for other micro-batches, so run.state would differ between them. Return the value "
+                "from loss_fn, and take it from step.metrics in the step's body."
+            ) from None
+
+    try:
+        yield
+    except TrainingError:  # the probe may have seen the same change, and know less of it
+        check()
+        raise
+    check()
 
 
 @contextmanager

@@ -4,12 +4,14 @@ A replay takes those in place of the work, so that the code between loops sees w
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from surefoot.checkpoints.codec import Encoder, Spares, pack, unpack
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
+from surefoot.training.outputs import take_apart
 from surefoot.training.state import loop_end
 from surefoot.training.state.records import HELD_BYTES
 from surefoot.training.state.training_state import TrainingState
@@ -27,6 +29,7 @@ class Recorded(NamedTuple):
 class Journal:
     def __init__(self, state: TrainingState) -> None:
         self.gap = False  # the replay has lacked a record, so variables may be wrong
+        self.lacks_weights = False  # of the loop that was replayed last
         self._state = state
         # `run.state` at the last loop's end. An entry holds only the keys that changed since.
         self._values: dict[Any, bytes] = {}
@@ -67,8 +70,18 @@ class Journal:
         state.records.loops += 1
         return pack(entry, "run.state")
 
-    def of_evaluation(self, result: dict[str, float]) -> bytes:
-        return pack({"call": "evaluate", "result": result}, "the result")
+    def of_evaluation(self, call: str, outcome: Any) -> bytes:
+        """Large ones are kept for a line's first and newest loop. A replay computes the others."""
+        packed = pack(outcome, f"The result of run.{call}")
+        if len(packed) <= _INLINE_BYTES:
+            return pack({"call": call, "outcome": packed}, "the result")
+        records, name = self._state.records, self._name("outcome", packed)
+        records.add(name, call_site(), len(packed), irreplaceable=True, only_newest=True)
+        records.held[name] = Snapshot.unpack(packed)
+        records.held = {
+            it.name: records.held[it.name] for it in records.kept if it.name in records.held
+        }
+        return pack({"call": call, "records": {"outcome": name}}, "the result")
 
     def of_once(self, result: bytes) -> bytes:
         if len(result) <= _INLINE_BYTES:
@@ -81,16 +94,28 @@ class Journal:
     def _name(self, kind: str, content: bytes) -> str:
         return f"{self._state.position.call:07}-{kind}-{hashlib.sha256(content).hexdigest()[:12]}"
 
+    def replay_evaluation(
+        self, recorded: Recorded, call: str, line: str, data: str, compute: Callable[[], Any]
+    ) -> Any:
+        entry, device, place = recorded.entry, self._state.device, (call_site(), data)
+        _require_same_call(entry, call, line)
+        if "result" in entry:  # format 1
+            return take_apart(entry["result"]), {}
+        if "outcome" in entry:
+            return unpack(entry["outcome"], device)
+        if (own := recorded.records.get("outcome")) is not None:
+            self._latest[place] = own.part("value", device)
+        elif self.lacks_weights and place in self._latest:
+            self.gap = True
+        else:
+            self._latest[place] = compute()
+            name = self._name("outcome", pack(self._latest[place], "the result"))
+            self.gap |= name != entry["records"]["outcome"]
+        return deepcopy(self._latest[place])
+
     def replay(self, recorded: Recorded, call: str, line: str) -> Any:
         entry, state = recorded.entry, self._state
-        if entry["call"] != call:
-            raise TrainingError(
-                f"Replaying the script reached {call} at {line}, where the job had called "
-                f"{entry['call']}. Code between loops must take the same path each time: keep what "
-                "it depends on in run.state."
-            )
-        if call == "evaluate":
-            return entry["result"]
+        _require_same_call(entry, call, line)
         if call == "once":
             result, own = self._content(entry, recorded, "result")
             if result is None:
@@ -111,6 +136,7 @@ class Journal:
         variables, own = self._content(entry, recorded, "variables")
         restorer = state.variables.restorer(variables or [])
         state.set_values({key: unpack(value, state.device) for key, value in self._values.items()})
+        self.lacks_weights = "weights" not in recorded.records
         if (weights := recorded.records.get("weights")) is None:
             self.gap = True
         else:
@@ -132,3 +158,13 @@ class Journal:
 
     def end_replay(self) -> None:
         self._latest.clear()
+        self.lacks_weights = False
+
+
+def _require_same_call(entry: dict[str, Any], call: str, line: str) -> None:
+    if entry["call"] != call:
+        raise TrainingError(
+            f"Replaying the script reached {call} at {line}, where the job had called "
+            f"{entry['call']}. Code between loops must take the same path each time: keep what "
+            "it depends on in run.state."
+        )

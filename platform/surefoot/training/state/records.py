@@ -19,7 +19,7 @@ class Record(NamedTuple):
     site: str  # the place in the script
     loop: int  # how many loops had ended before
     size: int
-    irreplaceable: bool  # a `run.once` result, which every member holds
+    irreplaceable: bool  # a result, which every member holds
 
 
 def folder_of(name: str) -> str:
@@ -34,7 +34,14 @@ class Records:
     loops: int = 0  # that have ended
     dropped: bool = False  # so a replay has gaps
 
-    def add(self, name: str, site: str, size: int, irreplaceable: bool = False) -> None:
+    def add(
+        self,
+        name: str,
+        site: str,
+        size: int,
+        irreplaceable: bool = False,
+        only_newest: bool = False,
+    ) -> None:
         self.kept.append(Record(name, site, self.loops, size, irreplaceable))
         sizes = defaultdict[int, int](int)
         for record in self.kept:
@@ -42,10 +49,10 @@ class Records:
                 sizes[record.loop] += record.size
         first, *later = sizes
         wanted, total = {first, self.loops}, 0
-        for loop in later[: -KEPT_LOOPS - 1 : -1]:
+        for loop in () if only_newest else later[: -KEPT_LOOPS - 1 : -1]:
             if (total := total + sizes[loop]) <= KEPT_BYTES:
                 wanted.add(loop)
-        self.dropped |= len(wanted) < len(sizes)
+        self.dropped |= len(wanted) < len(sizes) and not only_newest
         self.kept = [it for it in self.kept if it.site != site or it.loop in wanted]
 
     def forget(self, call: int, ended: bool) -> None:

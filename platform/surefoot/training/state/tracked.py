@@ -11,6 +11,20 @@ from torch.optim import Optimizer
 from surefoot.torch_private import BufferSlot, buffer_slots, uncompiled
 from surefoot.training.errors import TrainingError
 from surefoot.training.nested import raw_bytes
+from surefoot.training.variables.namespaces import is_own
+
+
+def _within(path: str, thing: Any) -> Iterator[tuple[str, Optimizer]]:
+    """The optimisers among its attributes, in lists and dicts of those, and within those."""
+    for key, value in getattr(thing, "__dict__", {}).items():
+        items = {"": value}
+        if type(value) in (list, tuple, dict) and len(value) <= 64:
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            items = {f".{place}": it for place, it in pairs if isinstance(place, int | str)}
+        for suffix, item in items.items():
+            if isinstance(item, Optimizer) and path.count(".") < 8:
+                yield f"{path}.{key}{suffix}", item
+                yield from _within(f"{path}.{key}{suffix}", item)
 
 
 class Tracked:
@@ -47,16 +61,23 @@ class Tracked:
 
     @cached_property
     def optimizers(self) -> dict[str, Optimizer]:
-        """Those tracked by name, and those that a tracked wrapper holds and saves."""
-        found = {}
-        for name, thing in self.objects.items():
-            if isinstance(thing, Optimizer):
-                found[name] = thing
-            # A scheduler points to its optimiser, but does not save it.
-            if not hasattr(thing, "get_last_lr"):
-                held = getattr(thing, "__dict__", {}).items()
-                found |= {f"{name}.{key}": it for key, it in held if isinstance(it, Optimizer)}
+        """Those tracked by name, and those that a tracked object holds."""
+        found = {name: it for name, it in self.objects.items() if isinstance(it, Optimizer)}
+        seen = set(map(id, found.values()))
+        for root, thing in self.objects.items():
+            # A scheduler points to its optimiser, but does not own it.
+            for name, optimizer in () if hasattr(thing, "get_last_lr") else _within(root, thing):
+                if id(optimizer) not in seen:
+                    seen.add(id(optimizer))
+                    found[name] = optimizer
         return found
+
+    @cached_property
+    def wrappers(self) -> list[Any]:
+        """Tracked objects that step an optimiser within them, and the script's own optimisers."""
+        holders = {name.partition(".")[0] for name in self.optimizers if name not in self.objects}
+        own = [it for it in self.optimizers.values() if is_own(type(it).__module__)]
+        return own + [it for n in holders if not isinstance(it := self.objects[n], nn.Module)]
 
     @cached_property
     def _of_modules(self) -> dict[str, Tensor]:

@@ -16,6 +16,9 @@ from surefoot import torch_private
 from surefoot.checkpoints.codec import Encoder, Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
+from surefoot.training.state import optimizers
+from surefoot.training.state.given import Given
+from surefoot.training.state.merge_rules import MergeRules
 from surefoot.training.state.noise_scale import NoiseScale
 from surefoot.training.state.position import Position
 from surefoot.training.state.records import Record, Records
@@ -23,6 +26,7 @@ from surefoot.training.state.tracked import Tracked
 from surefoot.training.variables.script_variables import Elsewhere, ScriptVariables
 
 _OBJECT = "object/"
+_INNER = "inner/"  # an optimiser within a tracked object, whose `state_dict` may leave it out
 _BLOCK = 256  # entries of the journal
 
 
@@ -37,9 +41,15 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self.variables = ScriptVariables(self._elsewhere)
+        self.merge_rules = MergeRules()
+        self.given = Given(self.current, self.values, self.variables.instances)
+
+    def current(self) -> Tracked:
+        """Between loops, a script may change what the tracked objects hold."""
+        return self.tracked if self.position.data else self.tracked.refreshed()
 
     def _elsewhere(self) -> Elsewhere:
-        tracked = self.tracked if self.position.data else self.tracked.refreshed()
+        tracked = self.current()
         buffers = {name: slot.get() for name, slot in tracked.buffers.items()}
         weights = {name: tensor for name, tensor in buffers.items() if tensor is not None}
         with suppress(TrainingError):  # a lazy module, which has until the loop to be called
@@ -51,6 +61,12 @@ class TrainingState:
         }
         held = objects, tracked.optimizers, tracked.modules, weights
         ids = {id(thing) for named in held for thing in named.values()}
+        # Their other attributes are variables, as a Lookahead's slow weights and its count are.
+        ids -= set(map(id, tracked.wrappers))
+        for optimizer in tracked.optimizers.values() if tracked.wrappers else ():
+            ids |= {
+                id(getattr(optimizer, it, None)) for it in ("state", "param_groups", "defaults")
+            }
         return Elsewhere(objects, weights, ids, self.values)
 
     def capture(self, *, copy: bool, spares: Spares | None = None) -> Snapshot:
@@ -63,6 +79,7 @@ class TrainingState:
             "records": [list(map(list, records.kept)), records.loops, records.dropped],
             "held": {name: [json.dumps(it.parts), it.tensors] for name, it in held.items()},
             "variables": self.variables.save(only_this_loop=False, records_dropped=records.dropped),
+            "given": [self.given.first, self.given.last],
             "counters": [counter.value for counter in self.variables.counters()],
         }
         parts |= {name: encoder.encode(value, name) for name, value in rest.items()}
@@ -74,6 +91,11 @@ class TrainingState:
         parts = {
             _OBJECT + name: encoder.encode(thing.state_dict(), f"{name}.state_dict()")
             for name, thing in tracked.objects.items()
+        }
+        parts |= {
+            _INNER + name: encoder.encode(optimizer.state_dict(), f"{name}.state_dict()")
+            for name, optimizer in tracked.optimizers.items()
+            if name not in tracked.objects
         }
         parts["values"] = encoder.encode(self.values, "run.state")
         names = {parameter: name for name, parameter in tracked.parameters.items()}
@@ -88,7 +110,7 @@ class TrainingState:
                 for name, thing in tracked.optimizers.items()
             },
             "default_tensors": {
-                name: [_default_tensors(thing, group) for group in thing.param_groups]
+                name: [optimizers.default_tensors(thing, group) for group in thing.param_groups]
                 for name, thing in tracked.optimizers.items()
             },
             "training": {name: module.training for name, module in tracked.modules.items()},
@@ -114,7 +136,7 @@ class TrainingState:
     def restore(self, snapshot: Snapshot) -> None:
         """All but the script's variables."""
         saved, tracked = objects_in(snapshot), self.tracked
-        _require_same("The tracked objects", saved, tracked.objects)
+        optimizers.require_same("The tracked objects", saved, tracked.objects)
         self.restore_only(snapshot, saved)
         with torch.no_grad():
             for name, value in snapshot.part("loose").items():
@@ -135,18 +157,15 @@ class TrainingState:
         position = snapshot.part("position", self.device)
         self.position = Position(**position | {"noise": NoiseScale(**position["noise"])})
         self.journal, self.records = journal_in(snapshot), records_in(snapshot)
+        if "given" in snapshot.parts and self.given.observer is None:
+            self.given.first, self.given.last = snapshot.part("given")
 
     def restore_only(self, snapshot: Snapshot, names: Collection[str]) -> None:
         """Load these objects' `state_dict`, and nothing else."""
         # Optimisers come first, since a scheduler may look at the groups that they gain.
-        for name in sorted(names, key=lambda name: name not in self.tracked.optimizers):
-            thing = self.tracked.objects[name]
-            if isinstance(thing, nn.Module):
-                self._restore_module(name, thing, snapshot)
-            elif isinstance(thing, Optimizer):
-                self._restore_optimizer(name, thing, snapshot)
-            else:
-                thing.load_state_dict(snapshot.part(_OBJECT + name, self.device))
+        holders = {name.partition(".")[0] for name in self.tracked.optimizers}
+        for name in sorted(names, key=lambda name: name not in holders):
+            self._restore_with_optimizers(name, snapshot)
 
     def misfit(self, snapshot: Snapshot, names: Collection[str]) -> str | None:
         """The first of these objects that it lacks, or has with other tensors."""
@@ -182,36 +201,26 @@ class TrainingState:
         except RuntimeError as error:
             raise TrainingError(f"The saved state does not fit {name!r}. {error}") from None
 
-    def _restore_optimizer(self, name: str, optimizer: Optimizer, snapshot: Snapshot) -> None:
-        parameters, groups = self.tracked.parameters, optimizer.param_groups
-        wanted = snapshot.part("groups").get(name, [])
-        for added in wanted[len(groups) :]:  # in a step that this worker never ran
-            if all(member in parameters for member in added):
-                optimizer.add_param_group({"params": [parameters[member] for member in added]})
-        names = {parameter: name for name, parameter in parameters.items()}
-        for number in range(max(len(wanted), len(groups))):
-            theirs = wanted[number] if number < len(wanted) else []
-            ours = [names.get(p) for p in groups[number]["params"]] if number < len(groups) else []
-            _require_same(f"The parameters in group {number} of {name!r}", theirs, ours)
-
-        saved = snapshot.part(_OBJECT + name, self.device)
-        optimizer.load_state_dict(saved)
-        listed = snapshot.part("default_tensors") if "default_tensors" in snapshot.parts else {}
-        defaults = dict(enumerate(listed.get(name, [])))
-        # torch puts new dicts in place of the groups, which the script may hold ...
-        for number, (old, new) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-            if old is not new:
-                _keep_tensors(optimizer, old, new, defaults.get(number, []))
-                old.clear()
-                old.update(new)
-        optimizer.param_groups = groups
-        # ... and casts all state to its parameter's type, which would round a master copy.
-        flat = [parameter for group in groups for parameter in group["params"]]
-        for number, state in saved.get("state", {}).items():
-            loaded = optimizer.state[flat[number]] if isinstance(number, int) else {}
-            for key, value in loaded.items():
-                if isinstance(value, Tensor) and value.dtype != state[key].dtype:
-                    loaded[key] = state[key].to(value.device)
+    def _restore_with_optimizers(self, name: str, snapshot: Snapshot) -> None:
+        tracked, parts = self.tracked, snapshot.parts
+        family = {
+            key: it for key, it in tracked.optimizers.items() if f"{key}.".startswith(f"{name}.")
+        }
+        groups = snapshot.part("groups") if family else {}
+        defaults = snapshot.part("default_tensors") if family and "default_tensors" in parts else {}
+        for key in (key for key in family if key in groups or key == name):
+            optimizers.match_groups(key, family[key], groups.get(key, []), tracked.parameters)
+        things = {_OBJECT + name: tracked.objects[name]}
+        things |= {_INNER + key: it for key, it in family.items() if _INNER + key in parts}
+        for part, thing in things.items():
+            if isinstance(thing, nn.Module):
+                self._restore_module(name, thing, snapshot)
+                continue
+            saved = snapshot.part(part, self.device)
+            with optimizers.keeping_containers(family, defaults):
+                thing.load_state_dict(saved)
+            if isinstance(thing, Optimizer):
+                optimizers.keep_types(thing, saved)
 
 
 def objects_in(snapshot: Snapshot) -> list[str]:
@@ -245,25 +254,6 @@ def records_in(snapshot: Snapshot) -> Records:
     return Records([Record(*record) for record in kept], held, loops, dropped)
 
 
-def _default_tensors(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:
-    """The settings for which a group still has the very tensor that the optimiser was given."""
-    given = getattr(optimizer, "defaults", {})
-    return [key for key, it in group.items() if isinstance(it, Tensor) and it is given.get(key)]
-
-
-@torch.no_grad()
-def _keep_tensors(
-    optimizer: Optimizer, old: Mapping[str, Any], new: dict[str, Any], defaults: list[str]
-) -> None:
-    """A rate that is a tensor stays on its device, and stays the one that the script fills."""
-    for key, value in new.items():
-        if isinstance(value, Tensor) and isinstance(old.get(key), Tensor):
-            in_place = key in defaults and isinstance(optimizer.defaults.get(key), Tensor)
-            new[key] = (
-                optimizer.defaults[key].copy_(value) if in_place else value.to(old[key].device)
-            )
-
-
 def _refill(held: dict[Any, Any], values: Mapping[Any, Any]) -> None:
     """In place and in depth, since a script may keep a name for a list within `run.state`."""
     before = held.copy()
@@ -287,15 +277,6 @@ def _restore_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
         parameter.grad = gradient.to(parameter.device, parameter.dtype)
     else:  # it may be a view that the script made
         held.copy_(gradient)
-
-
-def _require_same(what: str, saved: Collection[Any], here: Collection[Any]) -> None:
-    if set(saved) != set(here):
-        raise TrainingError(
-            f"{what} do not match the saved state. "
-            f"Only in the saved state: {[name for name in saved if name not in here]}. "
-            f"Only in the script: {[name for name in here if name not in saved]}."
-        )
 
 
 def _require_shape(name: str, saved: Tensor, here: Tensor) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.training.gradients.assumptions import Assumptions
-from surefoot.training.gradients.backward import Backward, BackwardRequest, BackwardResult
+from surefoot.training.forward.assumptions import Assumptions
+from surefoot.training.gradients.backward import Backward, BackwardResult
 from surefoot.training.gradients.reducer_cache import ReducerCache
+from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.strategies.base import Strategy
 
 
@@ -21,7 +22,9 @@ class AllReduce(Strategy):
     def backward(self, request: BackwardRequest) -> BackwardResult:
         reducer = self._reducers.get(self.state.tracked)
         backward = Backward(request, self.state, self.group, reducer, self._assumptions)
-        return backward.commit(self.run_round(backward.call, backward.compute))
+        messages = self.run_round(backward.call, backward.compute)
+        backward.check([message.body for message in messages])
+        return backward.commit(messages)
 
     def replicated_weights(self) -> Iterable[tuple[str, Tensor]]:
         return self.state.tracked.weights()

@@ -12,7 +12,8 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.comm.rounds import RunRound
 from surefoot.training.config import Config
-from surefoot.training.gradients.backward import BackwardRequest, BackwardResult
+from surefoot.training.gradients.backward import BackwardResult
+from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.state.training_state import TrainingState
 
 
@@ -31,7 +32,10 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, request: BackwardRequest) -> BackwardResult:
-        """Compute this worker's micro-batches, and add what its optimiser needs to `.grad`."""
+        """Compute this worker's micro-batches, and add what its optimiser needs to `.grad`.
+
+        It lets pass what `Backward.check` raises, and is then called again.
+        """
 
     @abstractmethod
     def replicated_weights(self) -> Iterable[tuple[str, Tensor]]:

@@ -5,10 +5,10 @@ from it, not their weights: those are small enough to survive bfloat16, and exac
 nothing has moved.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -17,16 +17,17 @@ from surefoot.jobs.methods import Sync
 from surefoot.training import devices
 from surefoot.training.comm.group import AllReduces, WorkerGroup
 from surefoot.training.comm.rounds import Call, RoundMessage, Withdrawn
-from surefoot.training.gradients.assumptions import Assumptions
+from surefoot.training.forward import changes
+from surefoot.training.forward.assumptions import Assumptions
 from surefoot.training.gradients.backward import (
     Backward,
-    BackwardRequest,
     BackwardResult,
     BackwardSummary,
 )
 from surefoot.training.gradients.buckets import BucketSet, Layout
 from surefoot.training.gradients.reducer_cache import ReducerCache
-from surefoot.training.gradients.results import means
+from surefoot.training.gradients.request import BackwardRequest
+from surefoot.training.gradients.results import training_means
 from surefoot.training.nested import fingerprints
 from surefoot.training.strategies.base import Strategy
 
@@ -96,14 +97,15 @@ class Periodic(Strategy):
             return RoundMessage(own.body, backward.carries or None)
 
         messages = self.run_round(backward.call, work)
+        backward.check([message.body for message in messages])
         for message in messages:
             self.state.position.carry.update(message.tensors or {})
         result = backward.commit([own])
         if result.weight:
             return result
         # A short batch had nothing for this replica, so it reports the others' loss.
-        scalars = means(row for message in messages for row in message.body.rows)
-        return BackwardResult(result.loss.fill_(scalars.pop("loss", math.nan)), scalars, 0)
+        scalars = training_means([row for message in messages for row in message.body.rows])
+        return replace(result, loss=result.loss.fill_(scalars["loss"]), scalars=scalars)
 
     def replicated_weights(self) -> Iterable[tuple[str, Tensor]]:
         return self._centre.items() or self.state.tracked.weights()
@@ -164,8 +166,8 @@ class Periodic(Strategy):
             self._synced = self._fingerprints()
 
     def _average(self, replica: dict[str, Tensor]) -> None:
-        floats = {n: t for n, t in replica.items() if t.is_floating_point() or t.is_complex()}
-        counters = {name: tensor for name, tensor in replica.items() if name not in floats}
+        rules = {name: self._rule(name, tensor) for name, tensor in replica.items()}
+        floats = {name: tensor for name, tensor in replica.items() if rules[name] == "mean"}
         layout, group, sync = Layout(floats), self.group, self.config.sync
         drifts: BucketSet
 
@@ -175,7 +177,12 @@ class Periodic(Strategy):
             for name, tensor in floats.items():
                 drifts.slot(name).copy_(tensor).sub_(self._centre[name])
             _all_reduce(group, drifts)
-            return RoundMessage(None, counters if counters and not group.rank else None)
+            others: changes.Changes = {
+                (rule, "buffer", name): self._change(rule, name, replica[name])
+                for name, rule in rules.items()
+                if rule != "mean" and not (rule == "first" and group.rank)
+            }
+            return RoundMessage(None, others or None)
 
         messages = self.run_round(Call(f"the averaging of {layout.description}"), work)
         optimized, momenta = self.state.tracked.optimized, self.state.position.momenta
@@ -184,8 +191,20 @@ class Periodic(Strategy):
             method = METHODS[sync.method] if name in optimized else local_sgd
             drift = drifts.slot(name).div_(len(messages))
             method(sync, SyncPoint(name, tensor, self._centre[name], drift, len(messages), momenta))
-        for name, value in (messages[0].tensors or {}).items():
-            counters[name].copy_(self._centre[name].copy_(value))
+        merged = reduce(changes.add, (message.tensors or {} for message in messages))
+        for rule, name, value in changes.of(merged, "buffer"):
+            centre = self._centre[name]
+            replica[name].copy_(centre.copy_(centre + value if rule == "sum" else value))
+
+    def _rule(self, name: str, tensor: Tensor) -> str:
+        slot = self.state.tracked.buffers.get(name)
+        rule = self.state.merge_rules.of(slot) if slot else None
+        if rule in ("sum", "min", "max"):
+            return rule
+        return "mean" if tensor.is_floating_point() or tensor.is_complex() else "first"
+
+    def _change(self, rule: str, name: str, tensor: Tensor) -> Tensor:
+        return changes.widened(tensor).sub_(self._centre[name]) if rule == "sum" else tensor.clone()
 
 
 def _all_reduce(group: WorkerGroup, buckets: BucketSet) -> None:

@@ -44,6 +44,7 @@ class Node:
     foreign: int  # how many objects of libraries it lies within
     reference: Any  # tells it from a later value at the same address
     path: Path | None = None  # at the last `begin`, if it was there then
+    owner: type | None = None  # of the nearest object on that path that is no container
     summary: Any = None
     changed: dict[Any, int] = field(default_factory=dict)  # by key: the period of its last change
     ignored: set[Any] = field(default_factory=set)
@@ -73,6 +74,12 @@ class Scan:
             for key, period in node.changed.items():
                 if period >= since and node.path is not None:
                     yield self.values[name], node, key
+
+    def instances(self, cls: type) -> Iterator[tuple[Path, Any]]:
+        """Those with the shortest paths first."""
+        for name, node in self.nodes.items():
+            if issubclass(node.cls, cls) and node.path is not None:
+                yield node.path, self.values[name]
 
 
 class Scanner:
@@ -123,6 +130,7 @@ class _Walk:
         self._waiting = deque[tuple[Any, Node, Path]]()
         self._tensors: list[tuple[Tensor, Node]] = []
         self._bytes_left = _READ_BYTES
+        self._owner: type | None = None  # of the values that are found now
 
     def through(self, roots: Sequence[Namespace]) -> Scan:
         for root in roots:
@@ -153,13 +161,15 @@ class _Walk:
         elif kind is Kind.COLLECTION and node.kind is Kind.NAMED:  # a dict has grown
             node.kind, node.changed = kind, {}
         if self._naming:
-            node.path = path
+            node.path, node.owner = path, self._owner
         self._found.nodes[name], self._found.values[name] = node, value
         if len(self._found.nodes) < _MOST_VALUES and WHOLE not in node.ignored:
             self._waiting.append((value, node, path))
         return node
 
     def _visit(self, value: Any, node: Node, path: Path) -> None:
+        container = node.kind is Kind.COLLECTION or isinstance(value, dict)
+        self._owner = node.owner if container else node.cls
         tracked = id(value) in self._tracked
         if tracked and (self._scanner.quick or not isinstance(value, nn.Module)):
             return

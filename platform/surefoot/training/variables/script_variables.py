@@ -1,6 +1,6 @@
 """The script's variables, as a part of the job's state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,8 +74,14 @@ class ScriptVariables:
 
     def find_generators(self) -> None:
         """For an evaluation between loops."""
+        self.generators = _generators(self.quick_scan())
+
+    def quick_scan(self) -> Scan:
         held = self.elsewhere()
-        self.generators = _generators(Scanner(quick=True).begin(self.roots(held), held.ids))
+        return Scanner(quick=True).begin(self.roots(held), held.ids)
+
+    def instances(self, cls: type) -> dict[str, Any]:
+        return {describe(path): it for path, it in self.quick_scan().instances(cls)}
 
     @property
     def begun(self) -> bool:
@@ -149,14 +155,15 @@ class ScriptVariables:
 class Watch:
     """Notices changes to all that some objects and their code can reach. It holds none of them."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    def __init__(self, objects: Mapping[str, Any], apart_from: Iterable[Any] = ()) -> None:
+        self._apart_from = set(map(id, apart_from))
         self.names: list[str] = []  # of the last changes
         self._scanner = Scanner(quick=True, follow_code=True)
         self.changes(objects)
 
     def changes(self, objects: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """Since it was last asked, as values and their keys."""
-        scan = self._scanner.begin([Globals("<data>", dict(objects))])
+        scan = self._scanner.begin([Globals("<data>", dict(objects))], self._apart_from)
         found = [
             it for it in scan.changes(self._scanner.period - 1) if it[1].kind is not Kind.GENERATOR
         ]

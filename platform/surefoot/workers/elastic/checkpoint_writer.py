@@ -48,6 +48,7 @@ class CheckpointWriter:
         self._waiting: deque[Draft] = deque()
         self._records: dict[str, Snapshot] = {}  # not yet written; they outlast their draft
         self._spot_check: tuple[str, bytes] | None = None
+        self.best_step = -1  # its snapshot gives way to none
         self._writing = False
         self._spares = Spares()
         self._changed = threading.Condition()
@@ -62,8 +63,9 @@ class CheckpointWriter:
     def save(self, draft: Draft) -> None:
         room = min(_BACKLOG_COUNT, _BACKLOG_BYTES // (draft.snapshot.size + 1))
         with self._changed:
-            while len(self._waiting) > room:
-                self._waiting.popleft()
+            others = [it for it in self._waiting if it.step != self.best_step]
+            dropped = set(map(id, others[: max(0, len(others) - room)]))
+            self._waiting = deque(it for it in self._waiting if id(it) not in dropped)
             self._waiting.append(draft)
             self._records = {
                 folder: record

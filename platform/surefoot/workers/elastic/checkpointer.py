@@ -7,7 +7,7 @@ from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.jobs.spec import CheckpointPolicy
 from surefoot.protocol import messages as m
 from surefoot.storage import Storage
-from surefoot.training.state import guards
+from surefoot.training.state import divergence
 from surefoot.training.strategies.base import Strategy
 from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter, Draft
 from surefoot.workers.elastic.output_files import OutputFiles
@@ -33,11 +33,27 @@ class Checkpointer:
         self._channel = channel
         self._stamp = stamp
         self._saved_at = time.monotonic()
-        self._infinite_by_design: set[str] = set()
+        self.best = policy.keep_best
+        self._score: m.Best | None = None  # the best that this worker has seen
+        self._score_sent = True
 
-    def note_initial_state(self) -> None:
-        """A parameter that is not finite before training, such as a mask, is no sign of trouble."""
-        self._infinite_by_design = guards.non_finite(self._state.tracked.refreshed())
+    def note_metrics(self, values: dict[str, float], in_step: bool, leading: bool) -> None:
+        """One that is logged in a step belongs to the weights at that step's end."""
+        if self.best is None or (value := values.get(self.best.metric)) is None:
+            return
+        step = self._state.position.step + in_step
+        if step and self.best.prefers(value, self._score.value if self._score else None):
+            self._score, self._score_sent = m.Best(step, value), False
+        if leading and not in_step:
+            self._send_score()
+
+    def wants_best(self) -> int:
+        return -1 if self._score is None or self._score_sent else self._score.step
+
+    def _send_score(self) -> None:
+        if self._score is not None and not self._score_sent:
+            self._score_sent, self.writer.best_step = True, self._score.step
+            self._channel.send(self._score)
 
     def due_by_clock(self) -> bool:
         every = self._policy.every
@@ -51,14 +67,13 @@ class Checkpointer:
 
     def capture(self, spares: Spares | None = None) -> Snapshot | None:
         """None if training has diverged: that state must not push out the last good one."""
-        state = self._state
-        if state.position.bad_steps or guards.non_finite(state.tracked) - self._infinite_by_design:
+        if divergence.bad_tensors(self._state):
             return None
         return self._strategy.export_state(copy=True, spares=spares or self.writer.take_spares())
 
     def capture_final(self) -> Snapshot | None:
         """The tracked objects alone, since no job resumes from the script's end."""
-        if guards.non_finite(self._state.tracked) - self._infinite_by_design:
+        if divergence.bad_tensors(self._state, only_nan_weights=True):
             return None
         encoder = Encoder(copy=True, spares=self.writer.take_spares())
         return Snapshot(self._state.encode_tracked(encoder), encoder.tensors)
@@ -69,8 +84,9 @@ class Checkpointer:
         """With the output files as of their last sync. Returns its name at once."""
         self._saved_at, state = time.monotonic(), self._state
         if snapshot is None:
-            self._channel.send(m.NotSaved("the loss or the weights are not finite", asked))
+            self._channel.send(m.NotSaved("the state is not finite", asked))
             return None
+        self._send_score()
         draft = Draft(
             name=self._stamp(),
             step=state.position.step,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from surefoot.protocol import messages as m
 from surefoot.training.comm.rounds import Call, RoundMessage
 from surefoot.training.nested import fingerprints
+from surefoot.training.state import divergence
 from surefoot.workers.elastic.worker_session import WorkerSession
 from surefoot.workers.open_files import flush_all
 from surefoot.workers.supervisor_channel import SupervisorChannel
@@ -23,6 +24,7 @@ def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeou
     if (recorded := session.begin_call(_END, "")) is not None:
         session.journal.replay(recorded, _END, "its last line")  # raises: the job went on from here
     session.sync_files(Call(_END))
+    divergence.require_finite_weights(session.state)
 
     def work() -> RoundMessage[_Result]:
         if session.group.rank:

@@ -8,6 +8,7 @@ from surefoot.training.data.batching import Source
 from surefoot.training.data.seeding import reseeding
 from surefoot.training.errors import TrainingError
 from surefoot.training.state.journal import Journal, Recorded
+from surefoot.training.state.new_settings import NewSettings
 from surefoot.training.state.training_state import journal_in, objects_in
 from surefoot.training.variables.namespaces import call_site
 from surefoot.training.variables.script_variables import Watch
@@ -25,6 +26,7 @@ class Joining:
         self._state = handover.strategy.state
         self._start: StartState | None = None  # only the founder has one
         self._snapshot: Snapshot | None = None
+        self._new_settings: NewSettings | None = None
         self._load_at: int | None = None  # the call that the state belongs to, once it is here
 
     def found(self, start: StartState) -> None:
@@ -34,6 +36,9 @@ class Joining:
         self._files.start_from(start.files)
         checks = self._handover.spot_checks
         checks.expected, checks.proven = start.spot_check, start.spot_check is None
+        if start.snapshot is not None and (start.new_code or start.only is not None):
+            given = self._state.given
+            self._new_settings = NewSettings(given, start.snapshot, start.settings, start.only)
         if start.snapshot is None or start.only is not None:
             self._handover.leader.take_over()
             return
@@ -47,6 +52,10 @@ class Joining:
         self._snapshot, self._load_at = snapshot, call
         self._replay.learn(snapshot)
         return call
+
+    def keep_new_settings(self) -> None:
+        if self._new_settings is not None:
+            self._new_settings.keep_in_replay()
 
     def put_off_loading(self) -> bool:
         """At a `run.once` that comes before the objects of `start_from.only` are tracked."""
@@ -86,6 +95,7 @@ class Joining:
         while stream is not None and (cursor := channel.latest(m.Cursor)) and cursor.call == call:
             started = time.monotonic()
             with reseeding(variables.generators):
+                stream.seek(cursor.bookmarks)
                 stream.batch(*cursor.place)
             if time.monotonic() - started < 1:  # near enough that the others will hardly wait
                 break
@@ -112,7 +122,10 @@ class Joining:
         elif start is not None and start.snapshot is not None and start.only is not None:
             self._load_only(start, start.only)
         self._snapshot = self._start = None
-        self._handover.checkpointer.note_initial_state()
+        if (new_settings := self._new_settings) is not None:
+            self._new_settings = None
+            if text := new_settings.apply(self._handover.group.tick):
+                self._channel.event("settings_changed", text)
         if self._handover.leader.leading:
             self._files.sync_alone()  # what it has written before its first call
         else:
@@ -125,6 +138,9 @@ class Joining:
     def _reopen_last_loop(self, start: StartState) -> None:
         """Even if it had ended, since the new code may make it longer."""
         state = self._state
+        state.position.plans = {
+            site: plan | {"calls": 0} for site, plan in state.position.plans.items()
+        }
         state.records.forget(state.position.call, ended=len(state.journal) > state.position.call)
         del state.journal[state.position.call :]
         # What follows a loop that runs many times is between loops, and is about to run again.
@@ -148,6 +164,7 @@ class Joining:
                 f"start_from.only names {missing}, but the checkpoint holds {saved} and the "
                 f"script tracks {list(state.tracked.objects)} before its first loop."
             )
+        state.given.note()
         state.restore_only(snapshot, names)
 
     def _warn_of_final(self, misfit: str) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from surefoot.protocol.reports import MetricPoint
 from surefoot.training.comm.rounds import Call, Withdrawn
-from surefoot.training.variables.script_variables import ScriptVariables
+from surefoot.training.state.training_state import TrainingState
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.leaders_variables import LeadersVariables
 from surefoot.workers.elastic.output_files import OutputFiles
@@ -25,13 +25,13 @@ class Leader:
         group: ElasticGroup,
         channel: SupervisorChannel,
         files: OutputFiles,
-        variables: ScriptVariables,
+        state: TrainingState,
     ) -> None:
         self.leading = False
         self._group = group
         self._channel = channel
         self._files = files
-        self._variables = variables
+        self._state = state
         self._changes: LeadersVariables | None = None  # in the block that has begun
         # Kept until the leader has delivered its own, as it may die first.
         self._unsent: deque[MetricPoint] = deque(maxlen=100_000)
@@ -67,7 +67,7 @@ class Leader:
             return self._answer
         # In a step, a script may ask on some workers only, as when it prints every few seconds.
         group, call = self._group, Call("run.is_leader", line, tentative=2 if in_step else 0)
-        changes = LeadersVariables(self._variables, group, line) if group.size > 1 else None
+        changes = LeadersVariables(self._state, group, line) if group.size > 1 else None
         try:
             message = self._files.sync(call, block=True, unless=lambda: group.rank == 0)
         except Withdrawn:
@@ -76,10 +76,12 @@ class Leader:
         self._answer, self._changes = message is None, changes
         if message is None:
             self.take_over()
+            if changes is not None:
+                changes.lead()
             self._awaited_at = None if in_step and group.size == 1 else call
             return True
         assert changes is not None
-        changes.receive(message.tensors)
+        changes.receive(message.tensors, in_step)
         if not in_step or changes.opens_files:
             self._files.restore()
         return False

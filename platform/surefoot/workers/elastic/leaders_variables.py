@@ -1,20 +1,29 @@
 """What the script changes under `if run.is_leader:`, passed on so that any member can lead next.
 
 Nothing shows where that block ends, so all that changes until the leader's next round or the step's
-end is sent. The others run the rest of that code too, and keep what they have set themselves.
+end is sent. The others run the rest of that code too, and keep what they have set themselves. Of
+buffers, modes and metrics, they take the leader's.
 """
 
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+from torch import nn
 
 from surefoot.checkpoints.codec import pack, unpack
 from surefoot.training.comm.rounds import Call, RoundMessage
 from surefoot.training.errors import TrainingError
+from surefoot.training.forward import one_worker
+from surefoot.training.forward.modules import Modules
+from surefoot.training.forward.one_worker import Changed, ModuleWatch
+from surefoot.training.state.training_state import TrainingState
 from surefoot.training.variables.restoring import Restorer, value_at
 from surefoot.training.variables.saving import Saver, TooLarge
 from surefoot.training.variables.scanner import WHOLE, Node, Scan, Scanner, describe
-from surefoot.training.variables.script_variables import ScriptVariables, unless_changed
+from surefoot.training.variables.script_variables import unless_changed
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.network import broadcast_bytes, gather_bytes
 
@@ -27,7 +36,7 @@ Change = tuple[Any, Node, Any]
 class LeadersVariables:
     """Of one block. Every member makes one at `run.is_leader`."""
 
-    variables: ScriptVariables
+    state: TrainingState
     group: ElasticGroup
     line: str
     message: Any = None  # the leader's, once it has closed the block
@@ -36,20 +45,47 @@ class LeadersVariables:
     _holders: list[Any] = field(default_factory=list)  # those, on the others
     _restorer: Restorer | None = None
     _scan: Scan | None = None
+    _modules: ModuleWatch | None = None  # on the leader
+    _arrived: tuple[Changed, Modules] | None = None  # its changes to those, on the others
+    _hooks: ExitStack = field(default_factory=ExitStack)
 
     def __post_init__(self) -> None:
+        self.variables = self.state.variables
         self._held = self.variables.elsewhere()
         self._roots = self.variables.roots(self._held)
         self._scanner = Scanner(quick=True)
-        self._scanner.begin(self._roots, self._held.ids)
+        self._at_start: Scan | None = self._scanner.begin(self._roots, self._held.ids)
 
-    def receive(self, message: Any) -> None:
+    def lead(self) -> None:
+        assert self._at_start is not None
+        self._modules, self._at_start = ModuleWatch(self.state, self._at_start), None
+
+    def receive(self, message: Any, in_step: bool) -> None:
         """While this worker is still at `run.is_leader`."""
+        scan, self._at_start = self._at_start, None
         if message is not None:
-            entries, self._large = message
+            entries, self._large, changed = message
+            if changed and scan is not None:
+                self._arrived = changed, one_worker.modules_in(self.state, scan)
+                if not in_step:
+                    self._apply_when_read(*self._arrived)
             self._restorer = self._restoring(entries)
             seen: dict[Any, Any] = {}
             self._holders = [value_at(self._roots, path, seen) for path, *_ in self._large]
+
+    def _apply_when_read(self, changed: Changed, modules: Modules) -> None:
+        """The code after the block may run the model, and needs the leader's statistics."""
+
+        def hook(own: Changed, module: nn.Module, *_: Any) -> None:
+            if not module.training:
+                one_worker.apply(own, modules)
+
+        for key, value in changed.items():
+            if key[0] == "buffer" and key[1] in modules.rules:
+                module = modules.buffers[key[1]].module
+                self._hooks.enter_context(
+                    module.register_forward_pre_hook(partial(hook, {key: value}))
+                )
 
     @property
     def opens_files(self) -> bool:
@@ -62,13 +98,20 @@ class LeadersVariables:
         self._scan = self._scanner.scan(self._roots, self._held.ids)
         if self._restorer:
             self._restorer.apply(unless_changed(self._scanner, but_numbers=True))
-        elif changes := list(self._scan.changes(self._scanner.period)):
+            self._hooks.close()
+            if self._arrived:
+                one_worker.apply(*self._arrived)
+            return
+        changes = list(self._scan.changes(self._scanner.period))
+        changed = self._modules.changed() if self._modules else {}
+        if changes or changed:
             small = self._sort_by_size(changes)
             self._large = [
                 [node.path, *([] if key is WHOLE else [key])] for _, node, key in self._changes
             ]
             self.message = unpack(
-                pack([self._saver().save(small), self._large], "the variables"), self.group.device
+                pack([self._saver().save(small), self._large, changed], "the variables"),
+                self.group.device,
             )
 
     def _restoring(self, entries: list[Any]) -> Restorer:

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from surefoot.training import spot_check
 from surefoot.training.comm.rounds import Call, RoundMessage, stream_differs
 from surefoot.training.errors import TrainingError
-from surefoot.training.gradients.backward import BackwardRequest
+from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.session import Session
 from surefoot.training.spot_check import SpotCheck
 from surefoot.training.variables.script_variables import Watch

@@ -40,6 +40,7 @@ class StartState:
     stored: Stored | None = None
     spot_check: str | None = None
     new_code: bool = False  # the state is another job's
+    settings: str | None = None  # whose win, if the spec says
     final: Snapshot | None = None  # as that job's script left it, if that changed the weights
 
 
@@ -84,8 +85,10 @@ def find_start_state(
     start = _read(stored, download)
     final = stored.read(catalog.FINAL) if files_within(stored.manifest, catalog.FINAL) else None
     if spec.start_from.only is not None:
-        return StartState(start.snapshot, spec.start_from.only, final=final)
-    return replace(start, new_code=True, final=final)
+        return StartState(
+            start.snapshot, spec.start_from.only, final=final, settings=spec.start_from.settings
+        )
+    return replace(start, new_code=True, final=final, settings=spec.start_from.settings)
 
 
 def _spot_check(job: Storage, checkpoint: str) -> str | None:

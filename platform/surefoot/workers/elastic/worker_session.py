@@ -15,7 +15,7 @@ from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.comm.rounds import Body, Call, RoundMessage, no_work
 from surefoot.training.config import Config
 from surefoot.training.data.batching import Batch, Source
-from surefoot.training.gradients.backward import BackwardRequest
+from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.nested import fingerprints
 from surefoot.training.once import Once
 from surefoot.training.progress import Progress
@@ -37,6 +37,8 @@ from surefoot.workers.elastic.throughput import ThroughputMeter
 from surefoot.workers.elastic.time_budget import TimeBudget
 from surefoot.workers.elastic.tracing import Tracing
 from surefoot.workers.supervisor_channel import SupervisorChannel
+
+_CURSOR_BYTES = 256 << 10
 
 
 @dataclass
@@ -71,7 +73,7 @@ class WorkerSession(Session):
         strategy, stamp = self.strategy, stamper(launch.attempt, channel)
         self.state.variables.folder = str(working.parent)
         self.files = files = OutputFiles(config.output_dir, working, job, group, channel, stamp)
-        self.leader = Leader(group, channel, files, self.state.variables)
+        self.leader = Leader(group, channel, files, self.state)
         self.checkpointer = checkpointer = Checkpointer(
             launch.spec.checkpoint, strategy, files, job, channel, stamp
         )
@@ -104,6 +106,7 @@ class WorkerSession(Session):
             return Requests(sync_files=self._files_changed)
         return Requests(
             checkpoint=self.checkpointer.due_by_clock(),
+            best=self.checkpointer.wants_best(),
             sync_files=self._files_changed,
             forget_metrics_before=self._channel.delivered_step,
         )
@@ -161,8 +164,6 @@ class WorkerSession(Session):
                 self.tracing.begin_loop()
         self._alone = not self.live and call == "once" and self.joining.put_off_loading()
         if self.live and loop:
-            if not self.state.variables.begun:  # the state may have been loaded before `run.track`
-                self.checkpointer.note_initial_state()
             self.state.variables.begin_loop()
             self.spot_checks.begin_loop()
         elif not self.live and not self._alone:
@@ -176,6 +177,10 @@ class WorkerSession(Session):
                 self.loop_end_weights, self.files.moment = self._fingerprints(), 2 * number + 1
                 return Recorded(unpack(self.state.journal[number]), {}, just_loaded=True)
         return None
+
+    def after_replayed_loop(self) -> None:
+        self.joining.keep_new_settings()
+        super().after_replayed_loop()
 
     def record(self, entry: Callable[[], bytes]) -> None:
         self.state.journal.append(entry())
@@ -192,7 +197,7 @@ class WorkerSession(Session):
     def before_step(self, opening: Call | None) -> None:
         group, position = self.group, self.state.position
         self._begin_step(opening)
-        if self.checkpointer.due(group.requests.checkpoint):
+        if self.checkpointer.due(group.requests.checkpoint or group.requests.best == position.step):
             with self.strategy.global_model():
                 self.sync_files(Call("a checkpoint"))
                 if self.leader.leading:
@@ -202,7 +207,11 @@ class WorkerSession(Session):
         self.leader.forget_metrics(group.requests.forget_metrics_before)
         if self.leader.leading and self._streaming:
             place = position.epoch, position.offset, position.loop_batches
-            self.progress.cursor = m.Cursor(position.call, place)
+            # A joiner gets a large one with the state, and has nothing to read ahead for.
+            small = sum(len(it[2]) for it in position.bookmarks.values()) <= _CURSOR_BYTES
+            self.progress.cursor = (
+                m.Cursor(position.call, place, position.bookmarks) if small else None
+            )
         if group.requests.park or position.step in self._breakpoints:
             with self.strategy.global_model():
                 self.sync_files(Call("a change of workers"))
@@ -221,7 +230,8 @@ class WorkerSession(Session):
             self.run_round(opening, no_work)
         elif group.size > 1 and guards.replica_check_due(self.state.position.step):
             self._compare_replicas(onward, self._fingerprints())
-        elif group.rounds == self._rounds_at_boundary:  # requests travel only in rounds
+        elif group.rounds == self._rounds_at_boundary or self.checkpointer.best:
+            # Requests travel only in rounds, and one for the best weights cannot wait a step.
             self.run_round(onward, no_work)
         self.leader.take_over_if_first()
 
@@ -241,6 +251,14 @@ class WorkerSession(Session):
         names = (name for name, _ in self.strategy.replicated_weights())
         replicas = (message.body.weights for message in messages)
         guards.compare_replicas(names, replicas, self.state.position.step)
+
+    def compare_replicas(self, call: Call) -> None:
+        self._before_round()
+        self._compare_replicas(call, self._fingerprints())
+
+    def event(self, kind: str, text: str) -> None:
+        if self.leader.leading:
+            self._channel.event(kind, text)
 
     def after_step(self, batch: Batch, scaling: BatchScaling) -> None:
         self.spot_checks.stop_if_leaving()
@@ -306,3 +324,4 @@ class WorkerSession(Session):
     def log(self, values: dict[str, float]) -> None:
         if (self.live or self.leader.leading) and not self.spot_checks.leaving:
             self.leader.log(values, self.state.position.step)
+            self.checkpointer.note_metrics(values, self.loop is not None, self.leader.leading)

@@ -1,16 +1,17 @@
 """Module buffers, such as BatchNorm's statistics, kept independent of the number of workers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from surefoot.torch_private import BufferSlot, copy_each
+from surefoot.torch_private import BufferSlot, copy_each, version
 from surefoot.training import devices
-from surefoot.training.gradients import tree
-from surefoot.training.gradients.assumptions import Assumptions
-from surefoot.training.gradients.results import Scalar
+from surefoot.training.errors import TrainingError
+from surefoot.training.forward import changes
+from surefoot.training.forward.assumptions import Assumptions
+from surefoot.training.forward.changes import Changes
 
 _SEPARATOR = "\0"
 _SMALL = 1 << 16  # elements: such buffers are compared many at a time
@@ -19,8 +20,9 @@ _SMALL = 1 << 16  # elements: such buffers are compared many at a time
 class Buffers:
     """Puts buffers back after each micro-batch, and sets them once the round is committed."""
 
-    def __init__(self, slots: Mapping[str, BufferSlot]) -> None:
+    def __init__(self, slots: Mapping[str, BufferSlot], rules: Mapping[str, str]) -> None:
         self._slots = slots
+        self._rules = rules
         self._held = {name: slot.get() for name, slot in slots.items()}
         self._before = {
             name: tensor.detach().clone()
@@ -29,38 +31,71 @@ class Buffers:
         }
         # The buffers on a GPU when the host last looked, and whether each had changed.
         self._seen: tuple[list[str], Tensor, list[bool]] | None = None
+        # For these rules, a micro-batch that writes the value that was there still counts.
+        self._versions = {
+            name: version(held)
+            for name, rule in rules.items()
+            if rule in ("min", "max") and (held := self._held[name]) is not None
+        }
 
     @torch.no_grad()
     def take(
-        self, weight: Scalar, assumptions: Assumptions | None
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Undo a micro-batch's changes, and return them as terms of a mean and as plain values.
+        self,
+        weight: float | Tensor,
+        assumptions: Assumptions | None,
+        skipping: Collection[str] = (),
+    ) -> Changes:
+        """Undo a micro-batch's changes, and return them.
 
-        A term is the flattened values times the weight, followed by the weight. One term holds all
-        such buffers of a device, since a model may have hundreds, and its name lists theirs.
+        A term of a mean is the flattened values times the weight, followed by the weight. One term
+        holds all such buffers of a device, since a model may have hundreds, and its name lists all.
         """
         candidates, unknown = self._maybe_changed()
+        unknown = {n: it for n, it in unknown.items() if self._rules.get(n) not in skipping}
         same = self._unchanged_among(unknown, assumptions) if unknown else set()
-        values = {}
-        floats: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
-        for name, now in candidates.items():
-            if name in same:
+        changed = {name: now for name, now in candidates.items() if name not in same}
+        changed |= self._written()
+        found: Changes = {}
+        means: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+        for name, now in changed.items():
+            rule = self._rules.get(name, "same")
+            if rule in skipping:
                 continue
-            before = self._before.get(name)
-            if before is not None and before.shape == now.shape and now.is_floating_point():
-                floats[now.device][name] = now.flatten()
+            if rule == "mean":
+                means[now.device][name] = self._fitting(name, now).flatten()
+            elif rule == "sum":
+                change = changes.widened(self._fitting(name, now))
+                found[rule, "buffer", name] = change.sub_(changes.widened(self._before[name]))
+            elif rule == "same":
+                found[rule, "buffer", name] = [now.clone(), now.new_ones((), dtype=torch.int64)]
             else:
-                values[name] = now.clone()
-        terms = {}
-        for device, flats in floats.items():
+                found[rule, "buffer", name] = now.clone()
+        for device, flats in means.items() if isinstance(weight, Tensor) or weight else ():
             one = torch.ones(1, dtype=torch.float64, device=device)
             factor = weight.to(device) if isinstance(weight, Tensor) else weight
-            terms[_SEPARATOR.join(flats)] = torch.cat([*flats.values(), one]).mul_(factor)
-        self._put_back(candidates)
-        return terms, values
+            term = torch.cat([*flats.values(), one]).mul_(factor)
+            found["mean", "buffer", _SEPARATOR.join(flats)] = term
+        self._put_back(candidates | changed)
+        return found
+
+    def _written(self) -> dict[str, Tensor]:
+        found = {}
+        for name, before in self._versions.items():
+            now, held = self._slots[name].get(), self._held[name]
+            if now is not None and held is not None and (now is not held or version(now) != before):
+                found[name], self._versions[name] = now, version(held)
+        return found
+
+    def _fitting(self, name: str, now: Tensor) -> Tensor:
+        if name not in self._before or self._before[name].shape != now.shape:
+            raise TrainingError(
+                f"The forward pass gives the buffer {name} another shape, so the rule "
+                f"{self._rules[name]!r} cannot merge it. Register it with its final shape."
+            )
+        return now
 
     def undo(self) -> None:
-        self._put_back(self._maybe_changed()[0])
+        self._put_back(self._maybe_changed()[0] | self._written())
 
     def _maybe_changed(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The buffers that may have changed, and those of them about which only a GPU can tell."""
@@ -114,35 +149,45 @@ class Buffers:
                 copy_each(targets, sources)
 
     @torch.no_grad()
-    def commit(
-        self, sums: Mapping[str, Tensor], values: Mapping[str, Tensor], weight: float
-    ) -> None:
+    def commit(self, merged: Changes, weight: float) -> None:
+        """`weight` is that of all micro-batches together."""
+        terms = {}  # several, if micro-batches changed different buffers
+        for rule, name, value in changes.of(merged, "buffer"):
+            if rule == "mean":
+                terms[name] = value / weight
+            elif rule == "sum":
+                before = self._before[name]
+                set_buffer(self._slots[name], (before + value.to(before.device)).to(before.dtype))
+            else:
+                set_buffer(self._slots[name], value[0] if rule == "same" else value)
+        self._set_means(terms)
+
+    def _set_means(self, terms: Mapping[str, Tensor]) -> None:
         means: dict[str, Tensor] = {}
         covered: dict[str, float] = defaultdict(float)
-        terms = sorted(sums)  # several, if micro-batches changed different buffers
-        totals = [sums[term] / weight for term in terms]
-        shares = devices.read(total[-1] for total in totals)
-        for term, total, share in zip(terms, totals, shares, strict=True):
+        shares = devices.read(total[-1] for total in terms.values())
+        for (term, total), share in zip(terms.items(), shares, strict=True):
             names = term.split(_SEPARATOR)
             parts = total[:-1].split([self._before[name].numel() for name in names])
-            tree.add_named(means, dict(zip(names, parts, strict=True)))
-            for name in names:
+            for name, part in zip(names, parts, strict=True):
+                means[name] = means[name].add_(part) if name in means else part
                 covered[name] += share
         for name, flat in means.items():
             before = self._before[name]
             mean = flat.to(before.device).view(before.shape)
             if covered[name] < 1 - 1e-12:
                 mean = mean + before.double() * (1 - covered[name])
-            self._set(name, mean.to(before.dtype))
-        for name, value in values.items():
-            self._set(name, value)
+            whole = not (before.is_floating_point() or before.is_complex())
+            set_buffer(self._slots[name], (mean.round() if whole else mean).to(before.dtype))
 
-    def _set(self, name: str, value: Tensor) -> None:
-        held = self._slots[name].get()
-        if held is not None and held.shape == value.shape:
-            held.copy_(value)
-        else:
-            self._slots[name].set(value.clone())
+
+@torch.no_grad()
+def set_buffer(slot: BufferSlot, value: Tensor) -> None:
+    held = slot.get()
+    if held is not None and held.shape == value.shape:
+        held.copy_(value)
+    else:
+        slot.set(value.clone())
 
 
 def _rows(tensors: Mapping[str, Tensor], names: list[str]) -> Tensor:

@@ -1,0 +1,1 @@
+"""Makes a step's gradient that of the whole batch, or refuses the loss."""

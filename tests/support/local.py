@@ -1,0 +1,28 @@
+"""A script in this process, for cases that need no second worker: a job takes a second to start."""
+
+import pytest
+import torch
+
+from surefoot.training.errors import TrainingError
+from surefoot.training.local import LocalSession, local_config
+from surefoot.training.run import hosting
+from tests.support import cases
+
+
+def locally(*parts, **settings):
+    """What the script's `result()` gives."""
+    names = {"__name__": "__main__", "device": torch.device("cpu")}
+    session = LocalSession(local_config(gpus=0, threads=1, **settings))
+    try:
+        with hosting(session):
+            exec(cases.join("import surefoot; run = surefoot.init()", cases._HEAD, *parts), names)
+            return names["result"]()
+    finally:
+        session.close_loop()
+        torch.set_default_dtype(torch.float32)
+
+
+def refusal(*parts, **settings):
+    with pytest.raises(TrainingError) as caught:
+        locally(*parts, **settings)
+    return str(caught.value)
