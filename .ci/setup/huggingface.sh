@@ -8,8 +8,7 @@ import json, sys
 for package in json.load(sys.stdin)["install"]:
     print("{name}=={version}".format(**package["metadata"]))' |
     xargs .venv/bin/pip download --quiet --no-deps --dest .tools/huggingface/wheels
-  HF_HOME=.tools/huggingface HF_HUB_DISABLE_XET=1 \
-    PYTHONPATH="$(echo .tools/huggingface/wheels/huggingface_hub-*.whl)" .venv/bin/python -c '
+  HF_HOME=.tools/huggingface HF_HUB_DISABLE_XET=1 .venv/bin/python -c '
 from huggingface_hub import snapshot_download
 files = ["*.json", "*.txt", "model.safetensors"]
 snapshot_download("distilbert/distilgpt2", allow_patterns=files, ignore_patterns=["*/*"])'

@@ -147,6 +147,19 @@ def test_a_new_job_starts_from_a_checkpoint_of_format_1(tmp_path):
     assert_close(job.load(), reference(SETUP, REFERENCE))
 
 
+def test_format_1_cannot_tell_a_changed_setting_and_so_the_spec_must_choose(tmp_path):
+    source = SimpleNamespace(storage=Storage(str(FORMAT_1)))
+    changed = SETUP.replace("lr=0.05", "lr=0.02").replace("[3, 8]", "[3, 9]")
+    text = script(changed, TRAIN, "result = lambda: opt.param_groups[0]['lr']")
+    with Job(tmp_path, text, source=source, start_from={"job": "old"}) as job:
+        reason = job.fail().reason
+    assert "initial_lr is 0.05 there and 0.02 here" in reason and "milestones" in reason
+    assert "last_epoch" not in reason and "start_from.settings" in reason
+    for choice, rate in {"new": 0.0002, "saved": 0.0005}.items():
+        job = run(tmp_path, text, source=source, start_from={"job": "old", "settings": choice})
+        assert job.load() == pytest.approx(rate)
+
+
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     with Job(tmp_path, script(SETUP, TRAIN), 2) as job:
         shutil.copytree(FORMAT_1, job.storage.url, dirs_exist_ok=True)

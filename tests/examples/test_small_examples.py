@@ -24,3 +24,10 @@ def test_fashion_mnist(tmp_path):
     calm, job = calm_and_disturbed("fashion_mnist", tmp_path, small, [3, 9, 12, 24])
     assert job.metric("accuracy") == calm.metric("accuracy")
     assert job.metric("accuracy")[31] > 0.6
+
+
+def test_the_contrastive_encoders(tmp_path):
+    small = ["params.steps=40", "params.batch_size=96", "params.width=24", "params.lr=1e-2"]
+    calm, job = calm_and_disturbed("contrastive", tmp_path, small, [3, 9, 12, 24])
+    assert job.metric("in_top_10") == calm.metric("in_top_10")
+    assert job.metric("in_top_10")[40] > 1.5 * job.metric("by_chance")[40]

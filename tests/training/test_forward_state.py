@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.support.cases import REGRESSION, assert_close, check, failure, join, reference, script, upset
+from tests.support.cases import (
+    REGRESSION,
+    assert_close,
+    check,
+    failure,
+    join,
+    reference,
+    script,
+    upset,
+)
 from tests.support.jobs import run
 from tests.support.local import locally, refusal
 
@@ -48,7 +57,13 @@ run.merge(model, seen="sum", load="sum", average="mean", least="min", widest="ma
 def test_each_rule_gives_the_plain_loops_buffer_through_upsets(tmp_path):
     evaluate = "run.evaluate(data, lambda b: {'loss': loss_fn(b)}, micro_batch_size=7)\n"
     plain = "model.eval()(x)\n" + "model.train()" + PLAIN
-    job = check(tmp_path, join(REGRESSION, STATISTICS, SGD), join(RULES, "run.track(model=model)", evaluate, LOOP), plain, steps=10)
+    job = check(
+        tmp_path,
+        join(REGRESSION, STATISTICS, SGD),
+        join(RULES, "run.track(model=model)", evaluate, LOOP),
+        plain,
+        steps=10,
+    )
     assert job.load()["0.seen"].sum() == 120 and job.load()["0.steps"] == 10
 
 
@@ -83,7 +98,7 @@ def test_any_other_changed_buffer_is_refused_by_name(change):
     for size in ("3", "4"):
         loop = LOOP.replace("size=3", f"size={size}")
         message = refusal(REGRESSION, setup.replace("27", "24"), SGD, loop)
-        assert f"{change[:change.index('.')]}.kept, and" in message and "run.merge(" in message
+        assert f"{change[: change.index('.')]}.kept, and" in message and "run.merge(" in message
 
 
 def test_with_one_micro_batch_no_rule_is_needed():
@@ -98,7 +113,10 @@ def test_with_one_micro_batch_no_rule_is_needed():
         ("run.merge(model, seen='total')", "the rules are ['mean', 'sum', 'min', 'max', 'first']"),
         ("run.merge(model, sen='sum')", "has no buffer of that name"),
         ("run.merge(opt, seen='sum')", "takes a module"),
-        ("for step in run.steps(data, batch_size=8, micro_batch_size=8): run.merge(model)", "not inside"),
+        (
+            "for step in run.steps(data, batch_size=8, micro_batch_size=8): run.merge(model)",
+            "not inside",
+        ),
     ],
 )
 def test_a_wrong_declaration_is_named(call, message):

@@ -118,7 +118,9 @@ def test_other_scalars_are_weighed_by_samples_unless_they_are_a_cross_entropy():
     assert_close(locally(SETUP, setup, train), reference(SETUP, setup, plain))
 
 
-CONTRASTIVE = "F.cross_entropy(pooled(b) @ b[0][:, 0, :3].T, torch.arange(len(b[0]), device=device))"
+CONTRASTIVE = (
+    "F.cross_entropy(pooled(b) @ b[0][:, 0, :3].T, torch.arange(len(b[0]), device=device))"
+)
 CUT_MATTERS = {
     "a masked mean": "each(b).sum() / mask(b).sum().clamp_min(1)",
     "selected rows": "model(b[0])[mask(b)].square().mean()",
@@ -320,7 +322,7 @@ def test_encode_holds_one_micro_batchs_activations_at_a_time(capsys):
     """
     locally(SETUP, train)
     lines = capsys.readouterr().out.splitlines()
-    assert set(lines[-24:]) == {"1 2"}  # the two passes; a probe comes before them
+    assert set(lines[-23:]) == {"1 2"}  # the two passes, which share one call; a probe comes first
 
 
 @pytest.mark.parametrize(

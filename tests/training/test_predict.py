@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from surefoot.checkpoints import catalog
-from tests.support.cases import REGRESSION, assert_close, check, failure, join, reference, script
+from tests.support.cases import REGRESSION, check, failure, join, reference, script
 from tests.support.jobs import Job, run
 from tests.support.local import locally, refusal
 

@@ -183,6 +183,9 @@ def test_a_step_may_change_a_sampler_only_at_an_epochs_end():
 
 
 STREAM = """
+from surefoot.training.data import stream_state
+stream_state._BUDGET = 0  # these steps are too short to pay for taking a state
+
 class Numbers(torch.utils.data.IterableDataset):
     at = start = 0
     def state_dict(self):
@@ -209,10 +212,16 @@ result = lambda: model["tally"].grad.round().tolist()
 
 @pytest.mark.parametrize(
     ("data", "more"),
-    [("Numbers()", {}), ("Numbers()", {"loader_workers": 1}), ("{'a': Numbers()}", {"weights": {"a": 1}})],
+    [
+        ("Numbers()", {}),
+        ("Numbers()", {"loader_workers": 1}),
+        ("{'a': Numbers()}", {"weights": {"a": 1}}),
+    ],
     ids=["plain", "in a loader process", "in a mix"],
 )
-def test_a_stream_with_a_state_is_joined_and_resumed_without_reading_its_start(tmp_path, data, more):
+def test_a_stream_with_a_state_is_joined_and_resumed_without_reading_its_start(
+    tmp_path, data, more
+):
     text = script(f"BUFFER, MORE = 0, {more}", STREAM.replace("DATA", data))
     job = upset(tmp_path, text, 6, 10, 15)
     assert job.load() == [1] * 180 + [0] * 20

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from surefoot.torch_private import uncompiled_calls
 from surefoot.training import devices
-from surefoot.training.forward.parameters import WriteWatch
 from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.forward.parameters import WriteWatch
 from surefoot.training.gradients.request import BackwardRequest, leaving_no_trace
 from surefoot.training.state.training_state import TrainingState
 
@@ -71,7 +71,12 @@ def _loss(request: BackwardRequest, state: TrainingState, group: WorkerGroup) ->
     with leaving_no_trace(request, state) as forward_state:
         parameters = forward_state.parameters
         if not request.probed:  # so it is not known which parameters the forward pass writes
-            with forward_state.micro_batch(), uncompiled_calls(), parameters.watching_memory(), WriteWatch(parameters):
+            with (
+                forward_state.micro_batch(),
+                uncompiled_calls(),
+                parameters.watching_memory(),
+                WriteWatch(parameters),
+            ):
                 request.forward(0, state, group)
         with forward_state.micro_batch():
             returned = request.as_loss(request.forward(0, state, group)[0], request.batch.sizes[0])

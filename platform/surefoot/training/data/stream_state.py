@@ -89,6 +89,7 @@ class StreamReader:
         before = deepcopy(self._dataset.state_dict()) if own else None
         with suppress(Exception):  # it may be another job's, whose stream had other fields
             if own:
+                iter(self._dataset)  # torchdata's has begun one, to take that state from
                 self._dataset.load_state_dict(unpack(state))
             self._begin(first)
             if not own:

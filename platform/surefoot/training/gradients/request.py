@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class BackwardRequest:
     counted: int = 1  # with those: the samples of the micro-batches that are not skipped
     # Turns what `encode` gives for the micro-batch of this number into what `loss_fn` would.
     finish: Callable[[int, Any], Any] | None = None
+    graphs: dict[int, Any] = field(default_factory=dict)  # what it gave just now, by micro-batch
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -58,6 +59,10 @@ class BackwardRequest:
     ) -> tuple[Any, list[Term]]:
         """What the function returns, the same at each call, and its cross-entropy terms."""
         device, position, sizes = state.device, state.position, self.batch.sizes
+        if self.finish is not None and number in self.graphs:
+            with group.doing("compute"), torch.enable_grad():
+                return self.finish(number, self.graphs.pop(number)), []
+        self.graphs.clear()
         with group.doing("data"):
             arguments = [copy_to(self.batch.micro_batch(number), device)]
             if self.carry:

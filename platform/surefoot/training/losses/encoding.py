@@ -49,15 +49,20 @@ class Encoding:
     _own: dict[Tensor, Tensor] = field(default_factory=dict)  # gradients of loss_fn's parameters
 
     def encode(self) -> RoundMessage[None]:
-        """With gradients on, so that both passes take the same kernels."""
+        """With gradients on, so that both passes take the same kernels.
+
+        It goes backwards, and keeps the graph with which the second pass begins.
+        """
         request, share = self.request, self.group.share(len(self.request.batch.sizes))
         with leaving_no_trace(request, self.state) as forward_state:
-            for number in (number for number in share if number not in self._encoded):
+            for number in (number for number in share[::-1] if number not in self._encoded):
                 self.group.raise_if_outdated()
                 with forward_state.micro_batch():
                     returned, _ = request.forward(number, self.state, self.group)
                     trainable = [it.requires_grad for it in outputs.tensors_in(returned)]
                     self._encoded[number] = outputs.take_apart(returned), trainable
+                    if number == share[0] and not forward_state.take(1.0):
+                        request.graphs[number] = returned
                     del returned
         return RoundMessage(None, {number: self._encoded[number] for number in share} or None)
 

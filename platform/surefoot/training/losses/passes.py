@@ -88,8 +88,12 @@ class Passes:
                 batch_statistics=operators.batch_statistics,
             )
 
-    def _gradient(self, loss: Tensor | None, samples: int, operators: Operators) -> dict[str, Tensor]:
-        scale = samples / sum(self.request.batch.sizes)  # so that half precision rounds as in a step
+    def _gradient(
+        self, loss: Tensor | None, samples: int, operators: Operators
+    ) -> dict[str, Tensor]:
+        scale = samples / sum(
+            self.request.batch.sizes
+        )  # so that half precision rounds as in a step
         with _sampling_gradients(self.state.tracked.parameters, 1 / scale) as gradient:
             if loss is not None and loss.requires_grad:
                 with _failure_is_inconclusive(), operators:

@@ -115,7 +115,12 @@ class WholeBatch:
 
     def _encoded(self) -> BackwardRequest:
         session, request = self._session, self._request
-        encoding = Encoding(request, self._state, session.group, compare=self._probed or not self._state.position.loop_steps)
+        encoding = Encoding(
+            request,
+            self._state,
+            session.group,
+            compare=self._probed or not self._state.position.loop_steps,
+        )
         messages = session.run_round(self._call("to encode"), encoding.encode)
         with session.sharing_out(reseed_own=False):
             encoding.compute_loss(messages)

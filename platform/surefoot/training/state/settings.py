@@ -35,7 +35,9 @@ def read(tracked: Tracked, values: Mapping[Any, Any], others: dict[str, Any]) ->
     found |= {("training", name): it.training for name, it in tracked.modules.items()}
     found |= {("trainable", name): it.requires_grad for name, it in tracked.parameters.items()}
     held = {("buffer", name): slot.get() for name, slot in tracked.buffers.items()}
-    single = {k: it for k, it in held.items() if it is not None and _is_one(it) and it.is_floating_point()}
+    single = {
+        k: it for k, it in held.items() if it is not None and _is_one(it) and it.is_floating_point()
+    }
     found.update(zip(single, devices.read(it.reshape(()) for it in single.values()), strict=True))
     found.update(_leaves(("state", "run.state"), values))
     for namespace in script_namespaces():
