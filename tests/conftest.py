@@ -14,8 +14,14 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device") != "cpu":
-        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("cpu")])
-        items[:] = [it for it in items if not it.get_closest_marker("cpu")]
+        config.hook.pytest_deselected(items=list(filter(_is_for_cpu, items)))
+        items[:] = [it for it in items if not _is_for_cpu(it)]
+
+
+def _is_for_cpu(item):
+    """Marked so, or run in this process by `tests.support.local`."""
+    in_process = {"locally", "refusal"} & set(item.function.__code__.co_names)
+    return bool(item.get_closest_marker("cpu") or in_process)
 
 
 def pytest_configure(config):

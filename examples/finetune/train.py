@@ -31,9 +31,8 @@ def pad(texts):
 def loss_fn(batch):
     real = batch["attention_mask"][:, 1:].bool()
     logits = model(**batch).logits[:, :-1]
-    loss = F.cross_entropy(logits[real], batch["input_ids"][:, 1:][real])
-    # Micro-batches hold different numbers of tokens. With this weight each token counts alike.
-    return {"loss": loss, "weight": real.sum()}
+    # Micro-batches hold different numbers of tokens. Surefoot has each token count alike.
+    return {"loss": F.cross_entropy(logits[real], batch["input_ids"][:, 1:][real])}
 
 
 batching = {"micro_batch_size": 2, "collate_fn": pad}

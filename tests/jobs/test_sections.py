@@ -106,6 +106,13 @@ def test_dotted_names_reach_into_params_and_leave_them_as_they_were():
         ("compress: bf16\nexact: true", "compress", "cannot be used with exact"),
         ("compress: fp16", "compress", "'bf16'"),
         ("kind: torchrun\nscaling: {factor: 2}", "scaling", "kind: torchrun"),
+        (
+            "kind: torchrun\ncheckpoint: {keep_best: {metric: a, goal: max}}",
+            "checkpoint",
+            "library",
+        ),
+        ("checkpoint: {keep_best: loss}", "checkpoint.keep_best", "a metric and a goal"),
+        ("start_from: {job: a, step: last}", "start_from.step", "such as 2000, or best"),
         (f"kind: torchrun\n{searching()}", "search", "kind: torchrun"),
         ("search: {metric: accuracy, params: {x: [1]}}", "search.goal", "is required"),
         (searching(more="trails: 5"), "search.trails", "did you mean trials?"),

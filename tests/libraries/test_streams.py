@@ -12,7 +12,8 @@ def numbers(shards):
         for number in range(shard, shard + 20):
             print("read", number)
             yield {"id": number}
-stream = datasets.IterableDataset.from_generator(numbers, gen_kwargs={"shards": list(range(0, 200, 20))})
+shards = {"shards": list(range(0, 200, 20))}
+stream = datasets.IterableDataset.from_generator(numbers, gen_kwargs=shards)
 """
 NODES = """
 from torchdata import nodes

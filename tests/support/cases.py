@@ -158,6 +158,7 @@ def check(folder, setup, train, plain=None, *, steps, tolerance=1e-9, **spec):
     alone = run(folder, text, 1, exact=True, **spec)
     upset = disturbed(folder, text, steps, exact=True, **spec)
     assert alone.report.step == steps
+    assert "could not check" not in alone.story()
     assert upset.report.digest == alone.report.digest, upset.story()
     expected = alone.load() if plain is None else reference(setup, plain)
     env = OVER_GLOO if upset.launch.spec.env != OVER_GLOO else {}

@@ -127,7 +127,8 @@ TORCHS_OWN = {
     "spectral norm": "nn.utils.parametrizations.spectral_norm(model[0])",
     "the older spectral norm": "nn.utils.spectral_norm(model[0])",
     "InstanceNorm": """
-        model.insert(0, nn.Sequential(nn.Unflatten(1, (2, 2)), nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten()))
+        norm = nn.InstanceNorm1d(2, track_running_stats=True)
+        model.insert(0, nn.Sequential(nn.Unflatten(1, (2, 2)), norm, nn.Flatten()))
     """,
     "observers": """
         from torch.ao import quantization as q
@@ -244,7 +245,7 @@ def test_buffers_and_modes_that_only_one_worker_changes_reach_all(tmp_path):
         if run.is_leader:
             torch.optim.swa_utils.update_bn([fixed + epoch], model)
         mode = model.training
-        model.eval(); seen.append(run.once(lambda: None) or score()); model.train(mode)
+        model.eval(); seen.append(score()); model.train(mode)
         seen.append(run.evaluate(data, lambda b: {"it": loss_fn(b)}, micro_batch_size=4)["it"])
     """
     plain = """
@@ -260,7 +261,6 @@ def test_buffers_and_modes_that_only_one_worker_changes_reach_all(tmp_path):
         mode = model.training
         model.eval(); seen += [score()] * 2; model.train(mode)
     """
-    train = train.replace("run.once(lambda: None) or score()", "score()")
     check(tmp_path, join(REGRESSION, ONLY_THE_LEADER, SGD), train, plain, steps=10)
 
 
@@ -281,7 +281,8 @@ WRAPPERS = {
                 super().__init__(params, {"lr": 0.01})
                 self.inner = torch.optim.Adam(self.param_groups, lr=0.01)
                 self.param_groups = self.inner.param_groups
-                self.count, self.slow = 0, [it.detach().clone() for it in self.param_groups[0]["params"]]
+                self.count = 0
+                self.slow = [it.detach().clone() for it in self.param_groups[0]["params"]]
 
             def load_state_dict(self, state):
                 super().load_state_dict(state)

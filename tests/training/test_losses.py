@@ -59,7 +59,7 @@ RIGHT = {
         ".mean()"
     ),
     "its divisor undone": "F.cross_entropy(pooled(b), b[2], classes) * classes[b[2]].mean()",
-    "a masked mean with its weight": "{'loss': each(b).sum() / mask(b).sum(), 'weight': mask(b).sum()}",
+    "a weight": "{'loss': each(b).sum() / mask(b).sum(), 'weight': mask(b).sum()}",
     "a sum over len": "each(b).sum() / len(b[0])",
     "under vmap": "torch.vmap(F.cross_entropy)(model(b[0]), b[1].clamp_min(0)).mean()",
 }
@@ -196,14 +196,16 @@ ORDINARY = {
     """,
     "noise from torch and numpy": """
         def loss_fn(b):
-            noise = torch.randn_like(b[0]) * torch.from_numpy(np.random.rand(len(b[0]), 1, 1)).float()
+            levels = torch.from_numpy(np.random.rand(len(b[0]), 1, 1)).float()
+            noise = torch.randn_like(b[0]) * levels
             return F.mse_loss(model(b[0] + noise), noise[..., :3])
     """,
     "mixup": """
         def loss_fn(b):
             order, share = torch.randperm(len(b[0])), np.random.beta(1, 1)
             scores = pooled([share * b[0] + (1 - share) * b[0][order]])
-            return share * F.cross_entropy(scores, b[2]) + (1 - share) * F.cross_entropy(scores, b[2][order])
+            own, other = (F.cross_entropy(scores, it) for it in (b[2], b[2][order]))
+            return share * own + (1 - share) * other
     """,
     "a student that equals its teacher": """
         model = nn.Sequential(nn.Linear(4, 300), nn.ReLU(), nn.Linear(300, 300), nn.Linear(300, 3))
@@ -280,7 +282,8 @@ def whole(pair):
     one, other = head(pair.views["one"]), pair.views["other"]
     scores = one @ torch.cat([other, model.queue]).T * heat.exp()
     model.queue = other.detach()
-    return F.cross_entropy(scores, torch.arange(8, device=device), classes.repeat(6)[:16]) + pair.label[0]
+    partners = torch.arange(8, device=device)
+    return F.cross_entropy(scores, partners, classes.repeat(6)[:16]) + pair.label[0]
 
 result = lambda: (model.state_dict(), head.state_dict(), heat.detach(), losses)
 """
@@ -314,7 +317,8 @@ def test_encode_holds_one_micro_batchs_activations_at_a_time(capsys):
     run.track(model=model)
     stored = []
     def look(module, inputs, hidden):
-        stored[:] = [it for it in stored if not it.expired()] + [StorageWeakRef(hidden.untyped_storage())]
+        stored.append(StorageWeakRef(hidden.untyped_storage()))
+        stored[:] = [it for it in stored if not it.expired()]
         print(len(stored), len(hidden))
     model[1].register_forward_hook(look)
     for step in run.steps(data, batch_size=24, micro_batch_size=2, max_steps=1):
@@ -358,21 +362,26 @@ def test_encode_with_a_loss_scale():
 
 HOOKS = """
 loss_fn = lambda b: 100 * F.mse_loss(pooled(b)[:, 0], b[3])
-model.to(device)
-model[0].weight.register_hook(lambda grad: grad.clamp(-1, 1))
-model[0].weight.register_hook(lambda grad: losses.append(grad.norm().item()))
-model[2].weight.register_post_accumulate_grad_hook(lambda it: it.grad.div_(it.grad.norm()) is None or None)
 opt.param_groups[0]["lr"] = 0.003
+
+def normalise(parameter):
+    parameter.grad /= parameter.grad.norm()
+
+def add_hooks():
+    model[0].weight.register_hook(lambda grad: grad.clamp(-1, 1))
+    model[0].weight.register_hook(lambda grad: losses.append(grad.norm().item()))
+    model[2].weight.register_post_accumulate_grad_hook(normalise)
 """
 
 
 def test_gradient_hooks_act_once_on_the_whole_gradient(tmp_path):
-    check(tmp_path, join(SETUP, HOOKS), LOOP, PLAIN, steps=6)
+    loop, plain = (it.replace("for ", "add_hooks()\nfor ", 1) for it in (LOOP, PLAIN))
+    check(tmp_path, join(SETUP, HOOKS), loop, plain, steps=6)
 
 
 def test_a_hook_that_draws_numbers_draws_the_same_on_every_worker(tmp_path):
-    noisy = "loss_fn = tokens\nmodel.to(device)[0].bias.register_hook(lambda g: g + torch.randn_like(g))"
-    text = script(SETUP, noisy, LOOP)
+    noisy = "model[0].bias.register_hook(lambda it: it + torch.randn_like(it))\nfor "
+    text = script(SETUP, "loss_fn = tokens", LOOP.replace("for ", noisy, 1))
     assert len({run(tmp_path, text, n, exact=True).report.digest for n in (1, 3)}) == 1
 
 

@@ -27,7 +27,8 @@ SETUP = join(
 
     def summary(found):
         ranks = found["all"].values.flatten().argsort().argsort()
-        return (ranks * found["labels"]).sum().item(), hash(tuple(map(len, found["all"].text))), len(ranks)
+        classes = [int(it[-1]) for it in found["all"].text]
+        return (ranks * found["labels"]).sum().item(), hash(tuple(classes)), len(ranks)
 
     def confusion(b):
         guesses = (model(b[0])[:, 0] > 0).long()

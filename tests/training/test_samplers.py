@@ -13,6 +13,9 @@ SETUP = join(
     opt = torch.optim.SGD(model.parameters(), lr=0.1)
     seeded = lambda: torch.Generator().manual_seed(3)
 
+    weighted = WeightedRandomSampler(y[:, 0].abs(), 20, generator=seeded())
+    doubled = lambda samples: [2 * it for it in default_collate(samples)]
+
     class Budget:
         '''Batches of about 20 tokens, in an order that only it knows. It has no length.'''
         def __init__(self):
@@ -36,12 +39,12 @@ SETUP = join(
 LOADERS = {
     "in order": "DataLoader(data, 16)",
     "shuffled": "DataLoader(data, 16, shuffle=True, generator=seeded(), drop_last=True)",
-    "weighted": "DataLoader(data, 7, sampler=WeightedRandomSampler(y[:, 0].abs(), 20, generator=seeded()))",
+    "weighted": "DataLoader(data, 7, sampler=weighted)",
     "a token budget": "DataLoader(data, batch_sampler=Budget(), num_workers=1)",
     "a BatchSampler": "DataLoader(data, batch_sampler=BatchSampler(range(30, 0, -2), 4, False))",
     "endless": "DataLoader(data, 12, sampler=Endless())",
     "keys": "DataLoader(dict(zip(zip(range(40)), data)), 3, sampler=[(n,) for n in range(8)])",
-    "a collate_fn": "DataLoader(data, 16, collate_fn=lambda it: [2 * t for t in default_collate(it)])",
+    "a collate_fn": "DataLoader(data, 16, collate_fn=doubled)",
 }
 LOOP = """
 run.track(model=model, opt=opt)
@@ -134,7 +137,8 @@ def test_set_epoch_and_worker_init_fn_are_called():
 
 def test_a_dict_of_loaders_gives_a_batch_of_each():
     train = """
-    loaders = {"a": DataLoader(range(6), 4, sampler=[5, 4, 3, 2, 1, 0]), "b": DataLoader(range(10, 15), 3)}
+    backwards = DataLoader(range(6), 4, sampler=[5, 4, 3, 2, 1, 0])
+    loaders = {"a": backwards, "b": DataLoader(range(10, 15), 3)}
     found = [step._batch.micro_batch(0) for step in run.steps(loaders, epochs=1)]
     result = lambda: [{name: it.tolist() for name, it in batch.items()} for batch in found]
     """
@@ -239,7 +243,8 @@ def test_the_probe_sees_a_streams_loss_too(loader_workers):
     train = f"""
     run.track(model=model)
     stream = type("Stream", (IterableDataset,), {{"__iter__": lambda _: iter(data)}})()
-    for step in run.steps(stream, batch_size=8, micro_batch_size=4, loader_workers={loader_workers}):
+    loader = DataLoader(stream, 8, num_workers={loader_workers})
+    for step in run.steps(loader, micro_batch_size=4, max_steps=1):
         step.backward(lambda b: loss_fn(b).sqrt())
     """
     assert "depends on how the batch is cut" in refusal(SETUP, train)

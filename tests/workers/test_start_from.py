@@ -132,7 +132,8 @@ def test_flags_buffers_objects_and_numbers_are_settings_too(tmp_path):
     model.register_buffer("heat", torch.tensor(p["it"]))
     model[0].requires_grad_(p["it"] == 1)
     run.track(model=model, opt=opt, average=average)
-    result = lambda: (vars(average), noise, run.state["margin"], float(model.heat), model[0].bias.requires_grad)
+    numbers = lambda: (noise, run.state["margin"], float(model.heat))
+    result = lambda: (vars(average), *numbers(), model[0].bias.requires_grad)
     """
     text = text_of(setup, LOOP, after="average.updates += 1; noise *= 2; run.state['margin'] *= 2")
     job = fork(

@@ -197,6 +197,13 @@ class JobSpec(Section):
             raise ValueError(why)
         return value
 
+    @field_validator("checkpoint")
+    @classmethod
+    def _best_needs_the_library(cls, policy: CheckpointPolicy, info: Any) -> CheckpointPolicy:
+        if why := conflict("keep_best", policy.keep_best, info.data):
+            raise ValueError(f"keep_best {why}")
+        return policy
+
     @field_validator("search")
     @classmethod
     def _reaches_the_params(cls, search: Search | None, info: Any) -> Search | None:

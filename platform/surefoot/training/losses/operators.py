@@ -61,6 +61,8 @@ class Operators(WriteWatch):
 
     def _round_otherwise(self, name: str, result: Tensor) -> None:
         eps = torch.finfo(result.dtype).eps
+        if result.itemsize > 2:  # enough to flip some ReLUs, if rounding may flip one
+            eps *= 128
         if result.device.type == devices.GPU and result.dtype == torch.float32:
             fast = "conv" in name or "rnn" in name
             eps = _TF32_EPS if fast or torch.get_float32_matmul_precision() != "highest" else eps

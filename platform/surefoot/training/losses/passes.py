@@ -150,7 +150,7 @@ def _sampling_gradients(
             return
         if gradient.is_sparse:
             gradient, name = gradient.coalesce(), f"{name} (sparse)"
-            rows = gradient.values().reshape(len(gradient.values()), -1)
+            rows = gradient.values().unsqueeze(-1).flatten(1)
             gradient = (rows * gradient.indices().sum(0).cos()[:, None]).sum(0)
         part = widened(gradient.detach().flatten()[:: gradient.numel() // _KEPT | 1]) * factor
         found[name] = found[name] + part if name in found else part

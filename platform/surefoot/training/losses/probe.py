@@ -23,7 +23,7 @@ from surefoot.training.losses.trial import Finding, Trial
 from surefoot.training.state.training_state import TrainingState
 
 _TRIALS = 4
-_LARGE = 0.05  # a smaller error in one trial alone may be a ReLU that rounding has flipped
+_LARGE = 0.05  # a smaller error counts only if most trials have one
 _AS_MEANT = "If you mean a loss for each micro-batch, pass per_micro_batch=True to step.backward."
 
 
@@ -172,4 +172,4 @@ def _holds_compiled(loss: Tensor | None) -> bool:
 
 
 def _is_wrong(errors: list[float]) -> bool:
-    return max(errors) > _LARGE or sum(map(bool, errors)) >= min(2, len(errors))
+    return max(errors) > _LARGE or sum(map(bool, errors)) >= max(2, 0.75 * len(errors))

@@ -10,6 +10,7 @@ from surefoot.training.gradients.divisors import Totals, totals_of
 from surefoot.training.losses.comparison import Difference, Gradient, combine
 from surefoot.training.losses.passes import Inconclusive, Pass, Passes
 
+_SURE = 1e-3
 Cut = list[Rows]  # micro-batches
 
 
@@ -100,7 +101,10 @@ class Trial:
         divided = self._by_divisors(finding, one, other, plain)
         if not any(math.isfinite(it.relative) for it in (plain, divided) if it):
             raise Inconclusive
-        by_samples = error(plain) if math.isfinite(plain.relative) else math.inf
+        if divided is not None and divided.relative < _SURE * plain.relative and plain.exceeds(eps):
+            by_samples = plain.relative  # rounding is small, so it need not be measured
+        else:
+            by_samples = error(plain) if math.isfinite(plain.relative) else math.inf
         if divided is not None:
             finding.by_divisors = error(divided)
             finding.prefers_samples = not by_samples and divided.relative > 2 * plain.relative + eps

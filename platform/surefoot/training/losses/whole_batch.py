@@ -25,9 +25,9 @@ class _Terms:
 
 
 def site_of(line: str, ordinal: int, function: Callable[..., Any]) -> str:
-    """One line may call `backward` with several functions."""
+    """One line may call `backward` with several functions, and L-BFGS with one many times."""
     code = getattr(function, "__code__", None)
-    return f"{line} {ordinal} {code.co_firstlineno if code else type(function).__name__}"
+    return f"{line} {min(ordinal, 3)} {code.co_firstlineno if code else type(function).__name__}"
 
 
 def modules_of(session: Session, site: str, name: str, function: Callable[..., Any]) -> Modules:
@@ -89,8 +89,8 @@ class WholeBatch:
         if failure and first:
             session.event(
                 "warning",
-                f"Surefoot could not check that the loss at {self._request.line} is the same however "
-                f"the batch is cut, as it fails on other cuts with {failure}",
+                f"Surefoot could not check that the loss at {self._request.line} is the same "
+                f"however the batch is cut, as it fails on other cuts with {failure}",
             )
 
     def _with_totals(self, request: BackwardRequest) -> BackwardRequest:

@@ -214,7 +214,12 @@ def set_item(holder: Any, key: Any, value: Any) -> None:
 
 
 def members(collection: Any) -> list[Any]:
-    return list(collection.items() if isinstance(collection, dict) else collection)
+    """Past a subclass's own `items`, which may load what it lists."""
+    if isinstance(collection, dict):
+        return list(
+            (OrderedDict if isinstance(collection, OrderedDict) else dict).items(collection)
+        )
+    return list(collection)
 
 
 def refill(collection: Any, items: list[Any]) -> None:
