@@ -213,7 +213,12 @@ def test_start_from(api_home, storage_url):
 
         whole = api.post_job(start_from="first").json()
         part = api.submit(start_from={"job": source[:6], "only": ["model"]})
-        assert whole["spec"]["start_from"] == {"job": source, "only": None}
+        assert whole["spec"]["start_from"] == {
+            "job": source,
+            "only": None,
+            "step": None,
+            "settings": None,
+        }
         api.move(source, "succeeded")
         assert api.http.delete(f"/jobs/{source}").status_code == 204
         assert not api.service.storage.job(source).exists(catalog.CODE)

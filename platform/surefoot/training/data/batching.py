@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import index
@@ -167,6 +167,7 @@ class Batch:
     batches: int = 1  # of the script's own size
     each: dict[str, "Batch"] = field(default_factory=dict)  # if it has one of several datasets
     bookmarks: dict[str, Bookmark] = field(default_factory=dict)  # by stream, for the next batch
+    starts: Sequence[int] = (0,)  # the first micro-batch of each of those batches
     _loaded: dict[int, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -175,8 +176,6 @@ class Batch:
 
         def recut(rows: Rows, seed: int) -> Any:
             batch = places[rows[0][0]][0]
-            if any(places[number][0] is not batch for number, _ in rows):
-                raise ValueError("These rows are of several batches.")
             return batch.recut([(places[number][1], part) for number, part in rows], seed)
 
         return cls(
@@ -187,11 +186,18 @@ class Batch:
             bookmarks=batches[-1].bookmarks,
             checksum=sum(batch.checksum for batch in batches),
             batches=len(batches),
+            starts=[at for at, (_, number) in enumerate(places) if number == 0],
         )
 
     @property
     def samples(self) -> int:
         return sum(batch.samples for batch in self.each.values()) or sum(self.sizes)
+
+    def partner(self, number: int) -> int:
+        """A distant micro-batch whose rows can be recut with this one's, or else itself."""
+        start = max(at for at in self.starts if at <= number)
+        count = min((at for at in self.starts if at > number), default=len(self.sizes)) - start
+        return start + (number - start + count // 2) % count
 
     def micro_batch(self, number: int) -> Any:
         if number not in self._loaded:

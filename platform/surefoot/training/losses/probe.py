@@ -80,12 +80,12 @@ class Probe:
         self.group.raise_if_outdated()
         request, sizes = self.request, self.request.batch.sizes
         first = number * len(sizes) // min(_TRIALS, len(sizes))
-        second = (first + len(sizes) // 2) % len(sizes)
+        second = request.batch.partner(first)
         judge_loss, finding = request.cut and not request.per_micro_batch, None
         ways = trial.cuts(sizes, first, second) if len(sizes) > 1 else []
         # A stream's loader process has padded each micro-batch, so its own halves come last.
         failure = ""
-        for one, other in ways + trial.cuts(sizes, first, first) * bool(ways):
+        for one, other in ways + trial.cuts(sizes, first, first) * (first != second):
             try:
                 found = Trial(passes, one, other).run(judge_loss)
             except Inconclusive as why:
