@@ -11,6 +11,7 @@ from surefoot.training.losses.comparison import Difference, Gradient, combine
 from surefoot.training.losses.passes import Inconclusive, Pass, Passes
 
 _SURE = 1e-3
+_REPEATS, _REPEATS_IF_RANDOM = 2, 12
 Cut = list[Rows]  # micro-batches
 
 
@@ -88,9 +89,12 @@ class Trial:
                 return 0.0
             if any(it.batch_statistics for it in every) or self._is_for_one_size(one, other):
                 raise Inconclusive
-            if not noise:
-                again = (_by_weight(self._run(self.one, variant)) for variant in (1, 2))
-                noise.extend(Difference.between(_by_weight(one), it) for it in again)
+            # A function's own random numbers can come out alike a few times, by chance.
+            while difference.exceeds(eps, noise) and len(noise) < (
+                _REPEATS_IF_RANDOM if any(it.exceeds(eps) for it in noise) else _REPEATS
+            ):
+                again = _by_weight(self._run(self.one, len(noise) + 1))
+                noise.append(Difference.between(_by_weight(one), again))
             return difference.relative if difference.exceeds(eps, noise) else 0.0
 
         plain = Difference.between(_by_weight(one), _by_weight(other))
