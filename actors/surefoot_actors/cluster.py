@@ -5,7 +5,7 @@ For a cluster of this machine alone, apply `loopback.loopback_env` before import
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import ray
 from ray._private import accelerators, services, state
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray.exceptions import RayError
+from ray.exceptions import AuthenticationError, RayError
 
 from surefoot.gpus import LOGICAL, describe_driver, present
+from surefoot.protocol.reports import LEASE
 from surefoot.scheduling.model import Amount
 from surefoot_actors.controller.cluster_snapshot import RayNode
 
@@ -26,13 +27,21 @@ NAMESPACE = "surefoot"
 # Gradients and state travel outside Ray's object store, which would take 30% of the memory.
 _OBJECT_STORE_BYTES = 256 * 1024 * 1024
 _SERVICE_LABEL = "surefoot/service"
+# With these, Ray writes no node off, and no node gives up on its head, within the workers' lease.
+_PATIENT = {
+    "health_check_period_ms": 3000,
+    "health_check_timeout_ms": 1000,
+    "health_check_failure_threshold": int(1.25 * LEASE / 3),
+    "gcs_rpc_server_reconnect_timeout_s": int(1.5 * LEASE),
+}
 _HEAD_RESOURCE = "node:__internal_head__"
 
 
 class LocalNode(Node):
     """Ray's processes on this machine. They die with the thread that starts them, however it ends.
 
-    Without an `address` they are a head. `worker_home` is the HOME of all but the head's own.
+    Without an `address` they are a head, which other machines can join if it is `serving` a host
+    and a port. `worker_home` is the HOME of all but the head's own.
     With `drain_on_sigterm`, this process answers SIGTERM as `ray start --block` does.
     `gpus` on a machine that has none are logical.
     """
@@ -42,6 +51,7 @@ class LocalNode(Node):
         folder: Path,
         *,
         address: str | None = None,
+        serving: Sequence[Any] | None = None,
         cpus: int | None = None,
         gpus: int | None = None,
         labels: Mapping[str, str] | None = None,
@@ -55,10 +65,12 @@ class LocalNode(Node):
             os.environ.setdefault(LOGICAL, "1")
         elif gpus is None and present() and not _gpus_that_ray_finds():
             log.warning("This machine has a GPU, but Ray finds none: it has %s.", describe_driver())
+        if serving is not None:
+            options |= {"gcs_server_port": serving[1], "_system_config": dict(_PATIENT)}
         params = RayParams(
             gcs_address=address,
             # Asked without an address, Ray finds its own by connecting a socket to a public one.
-            node_ip_address=services.get_node_ip_address(address),
+            node_ip_address=serving[0] if serving else services.get_node_ip_address(address),
             temp_dir=str(folder),
             num_cpus=cpus,
             num_gpus=gpus,
@@ -102,6 +114,18 @@ class LocalNode(Node):
             self._unanswered += 1
         return "The Ray head does not answer" if self._unanswered > patience else None
 
+    def written_off(self) -> str | None:
+        """Why this node will never work again. A head that is only out of reach is no reason."""
+        if dead := {name for name, _ in self.dead_processes()} & {"gcs_server", "raylet"}:
+            return f"Ray's {min(dead)} ended"
+        try:
+            (alive,) = self.get_gcs_client().check_alive([ray.NodeID.from_hex(self.node_id)], 2)
+        except AuthenticationError:
+            return "The head is a new one"
+        except (RayError, ConnectionError):
+            return None
+        return None if alive else "The head has written this node off"
+
     def stop(self) -> None:
         ray.shutdown()
         self.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
@@ -135,6 +159,7 @@ def look() -> list[RayNode]:
                     id=node["NodeID"],
                     hostname=node["NodeManagerHostname"],
                     address=node["NodeManagerAddress"],
+                    port=node["NodeManagerPort"],
                     head=_HEAD_RESOURCE in total,
                     draining=node["NodeID"] in draining,
                     labels=node["Labels"],

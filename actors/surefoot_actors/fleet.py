@@ -1,6 +1,7 @@
 """A supervisor's workers, as Ray actors that it owns and that die with it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,12 +20,14 @@ from surefoot_actors.environment import Environments
 from surefoot_actors.worker import WorkerActor
 
 _POLL_SECONDS = 30.0
+_RECENT, _NEXT_BEAT = 5.0, 1.0  # seconds
 
 
 @dataclass
 class _Handle:
     actor: Any = None  # until its packages are installed
     posted: int = 0  # the number of its last batch
+    posted_at: float = 0.0
     mail: list[m.Message] = field(default_factory=list)  # from number `first` on
     first: int = 0
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
@@ -57,7 +60,23 @@ class RayFleet:
             runtime_env=environment,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         ).remote()
-        await actor.run.remote(self._launch, worker, ray.get_runtime_context().current_actor)
+        call = actor.run.remote(self._launch, worker, ray.get_runtime_context().current_actor)
+        while True:
+            try:
+                await call
+                return
+            except exceptions.ActorUnavailableError:
+                if await self._has_just_fallen_silent(self._handles[worker]):
+                    raise
+                # This queues behind `run`, and fails as that would.
+                call = actor.__ray_ready__.remote()
+
+    @staticmethod
+    async def _has_just_fallen_silent(handle: _Handle) -> bool:
+        """A connection that breaks at once means a death. After a long silence, it timed out."""
+        posted, silence = handle.posted, time.monotonic() - handle.posted_at
+        await asyncio.sleep(_NEXT_BEAT)
+        return not posted or (silence < _RECENT and handle.posted == posted)
 
     def send(self, worker: str, message: m.Message) -> None:
         if handle := self._handles.get(worker):
@@ -79,6 +98,7 @@ class RayFleet:
         if handle is None:
             return True
         fresh, handle.posted = number > handle.posted, max(number, handle.posted)
+        handle.posted_at = time.monotonic()
         return fresh
 
     async def mail(self, worker: str, received: int) -> list[m.Message]:

@@ -19,11 +19,19 @@ LEAN = {
 
 
 def loopback_env(scratch: Path) -> dict[str, str]:
-    """The environment for every process of one private cluster, to be set before `import ray`.
+    """For a private cluster on this machine. Ray would probe a public address to learn its own."""
+    return quiet_env(scratch) | {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: the node is 127.0.0.1
+    }
+
+
+def quiet_env(scratch: Path) -> dict[str, str]:
+    """The environment for every process of a cluster, to be set before `import ray`.
 
     Left alone, a Ray head calls cloud metadata addresses and a statistics host, even with usage
-    statistics and its dashboard off, and probes a public address to learn its own. `scratch` must
-    be private, and short enough for the names of sockets within it.
+    statistics and its dashboard off. `scratch` must be private, and short enough for the names of
+    sockets within it.
     """
     home = scratch / "home"
     home.mkdir(exist_ok=True)
@@ -32,9 +40,7 @@ def loopback_env(scratch: Path) -> dict[str, str]:
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: the node is 127.0.0.1
         "RAY_TMPDIR": str(scratch),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",

@@ -1,19 +1,22 @@
 """The worker as a Ray actor: one per GPU, or per share of CPUs."""
 
+import math
 import time
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError
 
 from surefoot.protocol import messages as m
-from surefoot.protocol.reports import Launch
+from surefoot.protocol.reports import LEASE, Launch
 from surefoot.workers import process
 from surefoot.workers.main import run_worker
 from surefoot.workers.worker import Host
 
 if TYPE_CHECKING:
     from surefoot.training.comm.transport import Transport
+
+_WAIT, _RETRY = 10.0, 0.2  # seconds
 
 
 class _RayWire:
@@ -27,21 +30,27 @@ class _RayWire:
 
     def send(self, messages: list[m.Message]) -> None:
         self._sent += 1
-        self._call(self._supervisor.post, self._sent, messages)
+        self._call(self._supervisor.post, self._sent, messages, patience=LEASE + _WAIT)
 
     def receive(self) -> list[m.Message]:
         messages = self._call(self._supervisor.poll, self._received)
         self._received += len(messages)
         return messages
 
-    def _call(self, method: Any, *arguments: Any) -> Any:
-        while True:
+    def _call(self, method: Any, *arguments: Any, patience: float = math.inf) -> Any:
+        """`patience` is counted in waits, so that a pause of this process uses none of it."""
+        call = method.remote(self._worker, *arguments)
+        while patience > 0:
             try:
-                return ray.get(method.remote(self._worker, *arguments))
+                return ray.get(call, timeout=_WAIT)
+            except GetTimeoutError:
+                patience -= _WAIT
             except ActorUnavailableError:
-                time.sleep(0.2)
+                time.sleep(_RETRY)
+                call, patience = method.remote(self._worker, *arguments), patience - _RETRY
             except RayError:
-                process.end()
+                break
+        return process.end()
 
 
 def _new_transport(name: str, rank: int, size: int) -> "Transport":

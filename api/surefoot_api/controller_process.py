@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import psutil
-
+from surefoot.linux import end_session
 from surefoot.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class ControllerProcess:
                 self._monitor(process, channel, needed)
             finally:
                 self._channel = None
-                _end_session(process.pid)
+                end_session(process.pid)
         return process.wait()
 
     def _monitor(
@@ -113,22 +112,3 @@ class ControllerProcess:
             "storage": settings.storage_url,
             "secret_key": settings.encryption_key(),
         }
-
-
-def _end_session(session: int) -> None:
-    """Ray's processes end themselves, but the next controller must not start before they have."""
-    deadline = time.monotonic() + 30
-    while (members := _members(session)) and time.monotonic() < deadline:
-        for process in members:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.05)
-
-
-def _members(session: int) -> list[psutil.Process]:
-    found = []
-    for process in psutil.process_iter():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found

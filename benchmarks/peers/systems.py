@@ -16,8 +16,9 @@ import psutil
 from benchmarks.peers.environments import python_of
 from benchmarks.peers.runs import Plan, Run, signal_all
 from surefoot.jobs.states import FINISHED
+from surefoot.linux import session_members
 from surefoot_actors.loopback import loopback_env
-from surefoot_harness.ray_cluster import alive, clean_env, free_port, session_members
+from surefoot_harness.ray_cluster import alive, clean_env, free_port
 from surefoot_harness.server import Server
 from surefoot_harness.waiting import until
 

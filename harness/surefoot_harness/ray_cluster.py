@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +19,9 @@ from typing import Any, Self
 
 import psutil
 
+from surefoot.linux import end_session, session_members
 from surefoot_actors.loopback import loopback_env
+from surefoot_harness.hosts import Host, Hosts
 
 Env = Mapping[str, str]
 
@@ -42,37 +43,24 @@ def clean_env() -> dict[str, str]:
     return {k: v for k, v in os.environ.items() if not k.startswith(("SUREFOOT_", "RAY_"))}
 
 
-def session_members(session: int) -> list[psutil.Process]:
-    found = []
-    for process in psutil.process_iter():
-        with suppress(OSError):
-            if os.getsid(process.pid) == session and alive(process.pid):
-                found.append(process)
-    return found
-
-
 def signal_session(session: int, number: int) -> None:
     for process in session_members(session):
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
 
 
-def end_session(session: int) -> None:
-    while session_members(session):
-        signal_session(session, signal.SIGKILL)
-        time.sleep(0.05)
-
-
 class NodeProcess:
     """A raylet and every worker under it. It starts in the background; `id` waits for it."""
 
-    def __init__(self, folder: Path, env: Env, **options: Any) -> None:
+    def __init__(self, folder: Path, env: Env, host: Host | None, **options: Any) -> None:
+        self.host = host
         folder.mkdir()
         self._log = folder / "node.log"
         options = {"folder": str(folder), "worker_home": str(Path.home()), **options}
+        command = [sys.executable, "-P", "-m", "surefoot_harness.ray_node", json.dumps(options)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "surefoot_harness.ray_node", json.dumps(options)],
+                host.command(*command) if host else command,
                 env=env,
                 cwd=folder,
                 stdin=subprocess.PIPE,
@@ -117,12 +105,18 @@ class NodeProcess:
 
 
 class RayCluster:
-    """A head without CPUs unless given some, and the nodes that are added. GPUs are logical."""
+    """A head without CPUs unless given some, and the nodes that are added. GPUs are logical.
 
-    def __init__(self, env: Env | None = None, **head: Any) -> None:
+    With `hosts`, each node has one of its own, and this thread must be on their head's network.
+    """
+
+    def __init__(self, env: Env | None = None, hosts: Hosts | None = None, **head: Any) -> None:
+        self.hosts = hosts
         # Short, since a socket's whole name has about 100 bytes.
         self._scratch = Path(tempfile.mkdtemp(prefix="sf-", dir="/tmp"))
         private = loopback_env(self._scratch)
+        if hosts is not None:  # they have no route by which Ray could call out
+            del private["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         no_idle_workers = {
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
@@ -131,9 +125,11 @@ class RayCluster:
         # For a server or another driver.
         self.env = {**self.node_env, "HOME": str(Path.home())}
         port = free_port()
-        self.address = f"127.0.0.1:{port}"
+        self.address = f"{hosts.head.address if hosts else '127.0.0.1'}:{port}"
         self.nodes: list[NodeProcess] = []
         self._head_options = {"cpus": 0, "gpus": 0, "gcs_server_port": port, **head}
+        if hosts is not None:
+            self._head_options["serving"] = hosts.head.address, port
         self._started: list[NodeProcess] = []
         self.start_head()
 
@@ -171,5 +167,8 @@ class RayCluster:
 
     def _start(self, env: Env | None, **options: Any) -> NodeProcess:
         folder = self._scratch / str(len(self._started))
-        self._started.append(NodeProcess(folder, {**self.node_env, **(env or {})}, **options))
+        host = None
+        if self.hosts is not None:
+            host = self.hosts.add() if "address" in options else self.hosts.head
+        self._started.append(NodeProcess(folder, {**self.node_env, **(env or {})}, host, **options))
         return self._started[-1]

@@ -15,7 +15,8 @@ import httpx2
 import psutil
 
 from surefoot.client.client import Client, JobRef
-from surefoot_harness.ray_cluster import Env, RayCluster, alive, clean_env, end_session, free_port
+from surefoot.linux import end_session
+from surefoot_harness.ray_cluster import Env, RayCluster, alive, clean_env, free_port
 from surefoot_harness.waiting import until
 
 Json = dict[str, Any]

@@ -9,6 +9,7 @@ from pathlib import Path
 DEFAULT_HOME = Path("~/.surefoot")
 URL_FILE = "url"
 TOKEN_FILE = "token"
+CLUSTER_TOKEN_FILE = "cluster-token"  # Ray's, for `surefoot node`
 
 
 def find_home() -> Path:

@@ -1,7 +1,11 @@
-"""Two calls that `os` lacks in conda's builds of Python, whatever the kernel has."""
+"""What `os` lacks: two calls that conda's builds of Python leave out, and a session's processes."""
 
 import ctypes
 import os
+import time
+from contextlib import suppress
+
+import psutil
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
@@ -14,6 +18,25 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     return _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def session_members(session: int) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def end_session(session: int) -> None:
+    """Ray's processes end themselves, but the next ones must not start before they have."""
+    deadline = time.monotonic() + 30
+    while (members := session_members(session)) and time.monotonic() < deadline:
+        for process in members:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
 
 
 def _checked(result: int) -> int:

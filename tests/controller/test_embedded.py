@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from surefoot_harness.ray_cluster import alive, session_members
+from surefoot.linux import session_members
+from surefoot_harness.ray_cluster import alive
 from surefoot_harness.server import Server
 from surefoot_harness.waiting import until
 from tests.support.paced import PacedJob

@@ -104,7 +104,7 @@ class Impatient(Membership):
         super()._advance(now)
 
 
-class NeverProbes(Membership):
+class NeverChecksLinks(Membership):
     def _keep_those_who_reach_each_other(self, now):
         pass
 
@@ -123,7 +123,7 @@ class ForgetsHolders(Membership):
         (ForgetsHolders, {200: "kill_leader"}, "a finished step was lost"),
         (KeepsTheLost, {200: "freeze"}, "which is out"),
         (Impatient, {200: "slow"}, "was sound, and was evicted"),
-        (NeverProbes, {200: "block"}, "hung"),
+        (NeverChecksLinks, {200: "block"}, "hung"),
     ],
 )
 def test_the_simulation_catches_a_broken_supervisor(monkeypatch, machine, strikes, complaint):

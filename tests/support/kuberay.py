@@ -14,7 +14,8 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from surefoot_harness.ray_cluster import RayCluster, end_session, free_port
+from surefoot.linux import end_session
+from surefoot_harness.ray_cluster import RayCluster, free_port
 from surefoot_harness.server import Server
 
 

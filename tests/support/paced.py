@@ -38,6 +38,9 @@ for step in run.steps(data, batch_size=4, micro_batch_size=2, max_steps={STEPS})
     step.log(loss=loss)
     if run.is_leader:
         print("step", step.index)
+        if path := os.environ.get("STEP_TIMES"):
+            with open(path, "a") as times:
+                print(time.time(), file=times)
 if run.is_leader:
     (run.output_dir / "done.txt").write_text("done")
 """

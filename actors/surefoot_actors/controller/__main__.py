@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from surefoot.home import make_private
+from surefoot.home import CLUSTER_TOKEN_FILE, lasting_secret, make_private
 from surefoot.scheduling.settings import ControllerSettings
 from surefoot.settings import ServerSettings
 from surefoot_actors.controller.watchdog import Watchdog
@@ -46,9 +46,12 @@ def main() -> int:
         # Ray prints an alarm there for every worker that ends, however well.
         with (settings.home / "ray" / "notices.log").open("w") as notices:
             os.dup2(notices.fileno(), 1)
+        token = settings.home / CLUSTER_TOKEN_FILE  # from `surefoot node --head`
         if settings.ray_address is None:
             os.environ.pop("RAY_ADDRESS", None)
             os.environ.update(LEAN | dict(os.environ) | loopback_env(scratch))
+        elif token.exists() and not os.environ.get("RAY_AUTH_TOKEN"):
+            os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=lasting_secret(token))
         os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
 
         from surefoot_actors.controller.service import run  # which imports Ray

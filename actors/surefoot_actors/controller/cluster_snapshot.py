@@ -1,7 +1,7 @@
 """From what Ray and the store show to the scheduler's input, and to the view that users see."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -24,6 +24,7 @@ from surefoot.store.jobs import Job
 
 # Ray's figures trail a worker's end. Use that no job explains is foreign once it is this old.
 FOREIGN_AFTER = 5.0
+_MISSES = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class RayNode:
     memory_bytes: int
     total: Amount
     free: Amount
+    port: int = 0  # its raylet's
+    misses: int = 0  # connections in a row that it has not answered
+
+    @property
+    def unreachable(self) -> bool:
+        return self.misses >= _MISSES
 
 
 @dataclass
@@ -88,7 +95,7 @@ class ForeignUsage:
         self._seen: dict[str, deque[tuple[float, Amount]]] = {}
 
     def nodes(
-        self, now: float, nodes: Sequence[RayNode], jobs: Iterable[model.Job]
+        self, now: float, nodes: Sequence[RayNode], jobs: Sequence[model.Job]
     ) -> list[model.Node]:
         cpus: defaultdict[str, float] = defaultdict(float)
         gpus: defaultdict[str, float] = defaultdict(float)
@@ -97,7 +104,12 @@ class ForeignUsage:
                 cpus[node_id] += workers * job.shape.cpus
                 gpus[node_id] += workers * job.shape.gpus
         self._seen = {n.id: self._seen.get(n.id) or deque([(now, Amount())]) for n in nodes}
-        return [self._node(now, node, Amount(cpus[node.id], gpus[node.id])) for node in nodes]
+        return [
+            _as_it_trains(node, jobs)
+            if node.unreachable
+            else self._node(now, node, Amount(cpus[node.id], gpus[node.id]))
+            for node in nodes
+        ]
 
     def _node(self, now: float, node: RayNode, ours: Amount) -> model.Node:
         amounts = zip(node.total, node.free, ours, strict=True)
@@ -113,6 +125,37 @@ class ForeignUsage:
         foreign = Amount(min(a.cpus for _, a in seen), min(a.gpus for _, a in seen))
         unsettled = Amount(unexplained.cpus - foreign.cpus, unexplained.gpus - foreign.gpus)
         return model.Node(node.id, *node.total, node.labels, node.draining, foreign, unsettled)
+
+
+def _as_it_trains(node: RayNode, jobs: Sequence[model.Job]) -> model.Node:
+    """One that is out of reach has room only for the workers that may still be training there."""
+    held = [(job.training.get(node.id, 0), job.shape) for job in jobs]
+    cpus, gpus = sum(n * it.cpus for n, it in held), sum(n * it.gpus for n, it in held)
+    return model.Node(node.id, cpus, gpus, node.labels, node.draining)
+
+
+class LostNodes:
+    """Those that have gone, or out of reach, a short while ago. They may well come back."""
+
+    def __init__(self, memory: float) -> None:
+        self._memory = memory
+        self._seen: dict[str, tuple[float, str, model.Node]] = {}  # when, and at which address
+
+    def recall(self, view: ClusterView) -> None:
+        """What an earlier controller saw."""
+        for it in view.nodes:
+            node = model.Node(it.id, it.cpus, it.gpus, it.labels)
+            self._seen[it.id] = view.time.timestamp(), it.address, node
+
+    def update(self, now: float, nodes: Sequence[RayNode]) -> list[model.Node]:
+        here = {it.id: it for it in nodes if not it.unreachable}
+        for new in (it for it in here.values() if it.id not in self._seen):
+            earlier = (k for k, it in self._seen.items() if k not in here and it[1] == new.address)
+            self._seen.pop(next(earlier, ""), None)  # that machine has joined again
+        for it in here.values():
+            self._seen[it.id] = now, it.address, model.Node(it.id, *it.total, it.labels)
+        self._seen = {key: it for key, it in self._seen.items() if now - it[0] < self._memory}
+        return [node for key, (_, _, node) in self._seen.items() if key not in here]
 
 
 def cluster_view(
@@ -174,6 +217,7 @@ def _node_view(node: RayNode, workers: list[tuple[Job, WorkerInfo]]) -> NodeView
         address=node.address,
         head=node.head,
         draining=node.draining,
+        unreachable=node.unreachable,
         accelerator=node.labels.get(ACCELERATOR_LABEL),
         labels=dict(node.labels),
         cpus=node.total.cpus,

@@ -18,7 +18,7 @@ from surefoot.store.control import Lease, LeaseLost, OpenJob
 from surefoot.store.database import OUTAGES, Database
 from surefoot.store.jobs import change_state, update_job
 from surefoot.store.records import append_records
-from surefoot.store.snapshots import write_snapshot
+from surefoot.store.snapshots import read_snapshot, write_snapshot
 from surefoot.store.vault import UnreadableSecrets, Vault
 from surefoot_actors.controller.transitions import Transition, sentences
 
@@ -132,6 +132,10 @@ class JobStore:
             for job in control.read_open_jobs(connection, self.jobs).values():
                 if job.row.state in ACTIVE:
                     append_records(connection, job.row.id, [Event(time.time(), "warning", message)])
+
+    def last_view(self) -> ClusterView | None:
+        with self._database.read() as connection:
+            return read_snapshot(connection)
 
     def publish(self, view: ClusterView) -> None:
         with self._lease.write() as connection:

@@ -17,6 +17,7 @@ from surefoot_actors.controller import cluster_snapshot, transitions
 from surefoot_actors.controller.cluster_snapshot import History, RayNode
 from surefoot_actors.controller.demand import Demand
 from surefoot_actors.controller.job_store import JobStore
+from surefoot_actors.controller.reachability import Reachability
 from surefoot_actors.controller.supervisor_handle import Answer, Lost, SupervisorHandle, Supervisors
 from surefoot_actors.controller.transitions import Halt, Transition
 
@@ -44,6 +45,10 @@ class Controller:
         self._handles: dict[str, SupervisorHandle] = {}
         self._history: defaultdict[str, History] = defaultdict(History)
         self._foreign_usage, self._demand = cluster_snapshot.ForeignUsage(), Demand()
+        self._reachability = Reachability()
+        self._lost_nodes = cluster_snapshot.LostNodes(settings.node_patience)
+        if view := store.last_view():
+            self._lost_nodes.recall(view)
         self._nodes: list[RayNode] = []
         self._head: RayNode | None = None
         self._allocations: dict[str, Allocation] = {}
@@ -70,7 +75,7 @@ class Controller:
             if self._every("orphans", ORPHANS_INTERVAL):
                 self._remove_orphans()
             if self._every("nodes", 2 * FAST_POLL if fast else NODES_INTERVAL, or_now=changed):
-                self._nodes = cluster.look()
+                self._nodes = self._reachability.mark(cluster.look())
                 self._head = next((node for node in self._nodes if node.head), None)
                 self._allocate()
                 if self._every("publish", NODES_INTERVAL, or_now=changed):
@@ -178,9 +183,9 @@ class Controller:
             if not self._ending() or job.row.state in ACTIVE
         ]
         nodes = self._foreign_usage.nodes(now, self._nodes, asking)
-        settings = self._settings
+        settings, lost = self._settings, self._lost_nodes.update(now, self._nodes)
         allocations = schedule(
-            ClusterSnapshot(now, nodes, asking, settings.node_groups, settings.policy)
+            ClusterSnapshot(now, nodes, asking, settings.node_groups, settings.policy, lost)
         )
         self._allocations = allocations
         self._demand.show(allocations, {job.id: job.shape for job in asking}, self._nodes)
@@ -211,6 +216,7 @@ class Controller:
         """Returns the seconds until the next orders are due."""
         usable = {node.id for node in self._nodes if not node.draining}
         draining = frozenset(node.id for node in self._nodes if node.draining)
+        silent = frozenset(node.id for node in self._nodes if node.misses)
         interval = max(pause, len(self._handles) / SYNCS_PER_SECOND)
         for job in self._active():
             if (handle := self._handles.get(job.row.id)) and self._lease.age < self._lease.seconds:
@@ -218,7 +224,9 @@ class Controller:
                 halted = self._halt(job)
                 stop = halted.stop if halted else None
                 least = job.row.spec.workers.min
-                orders = Orders(nodes, job.row.acked, stop, draining, least=least)
+                orders = Orders(
+                    nodes, job.row.acked, stop, draining, unreachable=silent, least=least
+                )
                 pause = min(pause, handle.send(orders, interval))
         return pause
 

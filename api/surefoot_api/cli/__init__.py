@@ -7,8 +7,10 @@ import typer
 
 from surefoot_api.cli import (
     demo,
+    doctor,
     files,
     inspect,
+    node,
     run,
     server,
     soak,
@@ -44,6 +46,7 @@ def _surefoot(
 
 _VERBS: dict[str, list[Callable[..., None]]] = {
     "Start": [demo.demo, server.server, submit.submit, run.run, verify.verify, soak.soak],
+    "Cluster": [node.node, doctor.doctor],
     "Watch": [
         inspect.ps,
         inspect.status,

@@ -223,7 +223,7 @@ def cluster(as_json: JsonOption = False) -> None:
 
 
 def _node_row(node: dict[str, Any]) -> list[object]:
-    notes = [node["head"] and "head", node["draining"] and "draining", node["accelerator"]]
+    notes = [*(it for it in ("head", "draining", "unreachable") if node[it]), node["accelerator"]]
     return [
         node["id"][:8],
         node["hostname"],

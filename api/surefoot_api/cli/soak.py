@@ -11,6 +11,9 @@ def soak(
     faults: Annotated[int, typer.Option(min=1, help="How many faults to throw.")] = 50,
     seed: Annotated[int, typer.Option(help="Chooses the faults and their order.")] = 0,
     nodes: Annotated[int, typer.Option(min=3, max=16, help="Ray nodes to start.")] = 3,
+    hosts: Annotated[
+        bool, typer.Option("--hosts", help="Give each node a network, and cut links. Needs root.")
+    ] = False,
     only: Annotated[
         list[str] | None, typer.Option(metavar="FAULT", help="Throw only these kinds.")
     ] = None,
@@ -18,4 +21,5 @@ def soak(
     """Throw random faults at jobs on a private local cluster, and check every job's digest."""
     # It runs Ray, which this package never imports.
     command = [sys.executable, "-P", "-m", "surefoot_harness.soak"]
-    os.execv(sys.executable, [*command, str(faults), str(seed), str(nodes), *(only or ())])
+    command += [str(faults), str(seed), str(nodes), "hosts" if hosts else "loopback"]
+    os.execv(sys.executable, [*command, *(only or ())])

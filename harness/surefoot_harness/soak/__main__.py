@@ -5,15 +5,23 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from random import Random
 from statistics import median
 
+from surefoot_harness import hosts
 from surefoot_harness.ray_cluster import RayCluster
-from surefoot_harness.soak.faults import FAULT_WEIGHTS, Faults, are_gone, have_exited, training
+from surefoot_harness.soak.faults import (
+    FAULT_WEIGHTS,
+    NETWORK_WEIGHTS,
+    Faults,
+    are_gone,
+    have_exited,
+    training,
+)
 from surefoot_harness.soak.harness import STEPS, Harness, Json, SoakFailure, wait
 
 _STEPS_BETWEEN = 5
@@ -116,23 +124,33 @@ class Soak:
         yield from self.problems
 
 
-def fault_sequence(random: Random, only: list[str]) -> Iterator[str]:
-    cycle = only or [kind for kind, copies in FAULT_WEIGHTS.items() for _ in range(copies)]
+def fault_sequence(random: Random, only: list[str], weights: dict[str, int]) -> Iterator[str]:
+    cycle = only or [kind for kind, copies in weights.items() for _ in range(copies)]
     while True:
         yield from random.sample(cycle, len(cycle))
 
 
-def main(faults: int, seed: int, nodes: int, only: list[str]) -> int:
-    if unknown := sorted(set(only) - FAULT_WEIGHTS.keys()):
-        known = ", ".join(sorted(FAULT_WEIGHTS))
+def main(faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str]) -> int:
+    weights = FAULT_WEIGHTS | NETWORK_WEIGHTS if on_hosts else FAULT_WEIGHTS
+    if on_hosts and (lack := hosts.why_not()):
+        print(f"Error: --hosts needs {lack}.")
+        return 2
+    if unknown := sorted(set(only) - weights.keys()):
+        known = (
+            f"{', '.join(sorted(FAULT_WEIGHTS))}; and with --hosts, {', '.join(NETWORK_WEIGHTS)}"
+        )
         print(f"Error: no fault is called {unknown[0]}. Choose from {known}.")
         return 2
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # leave no frozen node behind
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    kinds = list(islice(fault_sequence(Random(seed), only), faults))
+    kinds = list(islice(fault_sequence(Random(seed), only, weights), faults))
     folder = Path(tempfile.mkdtemp(prefix="surefoot-soak-"))
     print(f"Starting {nodes} nodes and a server, whose home and log are in {folder}", flush=True)
-    with RayCluster() as cluster, closing(Harness(folder, cluster, nodes)) as harness:
+    with (
+        hosts.Hosts() if on_hosts else nullcontext() as network,
+        RayCluster(hosts=network) as cluster,
+        closing(Harness(folder, cluster, nodes)) as harness,
+    ):
         soak = Soak(harness, Random(seed), "")
         try:
             soak.digest = harness.undisturbed_digest()
@@ -149,5 +167,5 @@ def main(faults: int, seed: int, nodes: int, only: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    count, seed, nodes, *only = sys.argv[1:]
-    sys.exit(main(int(count), int(seed), int(nodes), only))
+    count, seed, nodes, network, *only = sys.argv[1:]
+    sys.exit(main(int(count), int(seed), int(nodes), network == "hosts", only))

@@ -10,6 +10,7 @@ from random import Random
 
 import psutil
 
+from surefoot_harness.hosts import Host, Hosts
 from surefoot_harness.ray_cluster import NodeProcess, alive
 from surefoot_harness.soak.harness import HEARTBEAT_TIMEOUT, WORKERS_PER_NODE, Harness, Json, wait
 
@@ -142,6 +143,57 @@ class Faults:
         )
         return Impact()
 
+    def cut_between_nodes(self) -> Impact:
+        """One of the two sides goes, and the other trains on."""
+        nodes = sorted({worker["node"] for worker in training(self.job)})
+        if len(nodes) < 2:
+            return Impact()
+        one, other = (self._host_of(node) for node in self.random.sample(nodes, 2))
+        return self._partition(one, [other], until="partition")
+
+    def cut_from_head(self) -> Impact:
+        host = self._host_of(self._any_worker()["node"])
+        return self._partition(host, [self._hosts.head], until="partition")
+
+    def cut_off_head(self) -> Impact:
+        return self._partition(self._hosts.head, None, until="partition")
+
+    def cut_off_node(self) -> Impact:
+        """If it has every worker they keep their places, and otherwise they lose them."""
+        node, victims = self._any_node()
+        alone = len(victims) == len(self.job["workers"])
+        self._partition(self._host_of(node.id), None, "partition" if alone else "worker_lost")
+        return Impact([] if alone else victims)
+
+    def lose_packets(self) -> Impact:
+        self._hosts.lose_packets(self.random.choice([1, 5, 10]))
+        self.harness.until("a few steps", lambda job: job["step"] >= self.job["step"] + 10)
+        self._hosts.heal()
+        return Impact()
+
+    def _partition(self, one: Host, others: list[Host] | None, until: str) -> Impact:
+        """It lasts until there is an event of that kind, and a few seconds more."""
+        harness, seen = self.harness, len(self.harness.events())
+        self._hosts.cut(one, others)
+        harness.until(
+            f"an event of the kind {until}",
+            lambda _: any(it["kind"] in (until, "worker_lost") for it in harness.events()[seen:]),
+        )
+        time.sleep(self.random.uniform(0, 2 * HEARTBEAT_TIMEOUT))
+        self._hosts.heal()
+        harness.until("the supervisor to hear all", lambda job: "Out of touch" not in job["reason"])
+        return Impact(graceful=True)
+
+    @property
+    def _hosts(self) -> Hosts:
+        assert self.harness.cluster.hosts is not None
+        return self.harness.cluster.hosts
+
+    def _host_of(self, node: str) -> Host:
+        host = self.harness.cluster.node(node).host
+        assert host is not None
+        return host
+
     def _any_worker(self) -> Json:
         return self.random.choice(training(self.job))
 
@@ -181,3 +233,7 @@ FAULT_WEIGHTS = {
     **dict.fromkeys(["corrupt_checkpoint", "storage_outage", "pause"], 1),
     **dict.fromkeys(["kill_supervisor", "kill_controller"], 1),
 }
+# With --hosts, these too.
+NETWORK_WEIGHTS = dict.fromkeys(
+    ["cut_between_nodes", "cut_from_head", "cut_off_head", "cut_off_node", "lose_packets"], 2
+)

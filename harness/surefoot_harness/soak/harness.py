@@ -15,7 +15,8 @@ import psutil
 
 from surefoot.client import Client, ClientError
 from surefoot.home import TOKEN_FILE, URL_FILE
-from surefoot_harness.ray_cluster import NodeProcess, RayCluster, clean_env, end_session
+from surefoot.linux import end_session
+from surefoot_harness.ray_cluster import NodeProcess, RayCluster, clean_env
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -18,6 +18,7 @@ class Hello:
     pid: int
     gpu: str | None = None
     logical: bool = False  # that GPU has no device behind it
+    host: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Stepped:
 
     generation: int
     step: int
+    gap: float | None = None  # seconds since this worker finished the step before
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Broken:
 
 @dataclass(frozen=True)
 class Reached:
-    probe: int
+    check: int  # its number
     peers: frozenset[str]
     blocked: bool = False  # its script is still in the transfer that was aborted
 
@@ -210,10 +212,10 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Probe:
+class CheckLinks:
     """Try a group of two with each of the others."""
 
-    probe: int  # the generation that failed
+    number: int  # the generation that failed; or below 0, if the members train on meanwhile
     members: tuple[str, ...]
 
 
@@ -343,7 +345,7 @@ Message = (
     | Connect
     | Park
     | Save
-    | Probe
+    | CheckLinks
     | Leave
     | Keys
     | Entry

@@ -12,6 +12,9 @@ from typing import Any, Literal
 from surefoot import credentials
 from surefoot.jobs.spec import JobSpec
 
+# Seconds for which workers train on, and keep their place, while their supervisor cannot hear them.
+LEASE = 120.0
+
 Stop = Literal["checkpoint", "cancel"]
 Phase = Literal["starting", "running", "stopped", "succeeded", "failed"]
 WorkerState = Literal["starting", "training", "leaving"]
@@ -53,6 +56,9 @@ class Orders:
         frozenset()
     )  # nodes that were given notice; leave them out of `nodes`
     released: int = -1
+    unreachable: frozenset[str] = (
+        frozenset()
+    )  # nodes that have not answered the controller just now
     least: int = 1  # the job's `workers.min`, which may have changed since its launch
 
 
@@ -101,12 +107,13 @@ class Event:
     | worker_lost | node, spent, cause: see `surefoot.supervision.actions.Cause` |
     | worker_stuck | stack |
     | drain | node |
+    | partition, partition_healed | nodes |
     | resized | workers, seconds |
     | recovered | seconds, steps_redone |
     | resumed | checkpoint |
     | checkpoint | name, bytes, seconds |
     | packages | versions |
-    | checkpoint_invalid, storage_failed, storage_recovered, warning | |
+    | checkpoint_invalid, settings_changed, storage_failed, storage_recovered, warning | |
     """
 
     time: float

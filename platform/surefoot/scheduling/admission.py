@@ -60,8 +60,10 @@ class _Admission:
 
     def start(self, claim: Claim) -> None:
         plan, job = self.plan, claim.job
-        if plan.ceiling(claim.shape) < job.min:
-            claim.reason = reasons.never_fits(job, plan.ceiling(claim.shape))
+        if (ceiling := plan.ceiling(claim.shape)) < job.min:
+            lost = plan.lost.total(claim.shape)
+            explain = reasons.never_fits if ceiling + lost < job.min else reasons.nodes_were_lost
+            claim.reason = explain(job, ceiling)
             return
         room = self._by_shrinking(claim)
         coming = plan.future.total(claim.shape) if room < job.min else 0

@@ -107,6 +107,7 @@ class ClusterSnapshot:
     jobs: Sequence[Job]
     groups: Sequence[NodeGroup] = ()
     policy: Policy = Policy()
+    lost: Sequence[Node] = ()  # gone or out of reach for less than `node_patience`, at full size
 
 
 @dataclass(frozen=True)

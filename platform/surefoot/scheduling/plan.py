@@ -54,6 +54,7 @@ class Plan:
         self.free = Pool([_less(n, n.foreign) for n in self.nodes], labels)
         self.ready = Pool([_less(n, n.foreign, n.unsettled) for n in self.nodes], labels)
         self.future = _new_nodes(snapshot)
+        self.lost = Pool([_less(n) for n in snapshot.lost], [n.labels for n in snapshot.lost])
         self._all_future = self.future.copy()
         self._ceilings: dict[Shape, int] = {}
         self._cpu_units = max(1, int(self.empty.cpu_units.sum() + self.future.cpu_units.sum()))

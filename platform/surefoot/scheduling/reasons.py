@@ -36,6 +36,13 @@ def never_fits(job: Job, ceiling: int) -> str:
     )
 
 
+def nodes_were_lost(job: Job, ceiling: int) -> str:
+    return (
+        f"Waiting for nodes to come back: it needs {workers_of(job.min, job.shape)}, and without "
+        f"those that were lost a moment ago the cluster holds {ceiling}."
+    )
+
+
 def no_room(job: Job, room: int, ahead: int, others: str) -> str:
     queue = f" {count(ahead, 'job')} {'is' if ahead == 1 else 'are'} ahead of it." if ahead else ""
     return (

@@ -36,6 +36,7 @@ class NodeView(BaseModel, frozen=True):
     address: str
     head: bool = False
     draining: bool = Field(False, description="The node was given notice, and gets no workers")
+    unreachable: bool = Field(False, description="It does not answer, and gets no new workers")
     accelerator: str | None = Field(None, description="What `resources.accelerator` must name")
     labels: dict[str, str] = {}
     cpus: float

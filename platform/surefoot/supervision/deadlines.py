@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol import messages as m
+from surefoot.protocol.reports import LEASE
 from surefoot.supervision.actions import Cause
 from surefoot.supervision.roster import Status, WorkerRecord
 
@@ -18,7 +19,6 @@ _IN_USER_CODE = ("script", "data", "compute")
 _TIME_TO_APPEAR, _TIME_FOR_PIP = 300.0, 3600.0
 _STARTING_SILENCE = 60.0  # loading large libraries can hold the interpreter for long
 _SUSPECT_SILENCE = 2.0  # once a peer has seen a connection break
-_BLACKOUT_FACTOR = 3
 _WIDEN_FACTOR = 4
 _SLOWEST_FACTOR = 4  # of the longest stretch of user code that has come to an end
 _LENIENT_FACTOR = 12  # for a stack that keeps changing, and for code between loops
@@ -35,6 +35,7 @@ class Deadlines:
     _transfer_factor: int = 1
     _member_heard: float = 0.0
     _all_silent_at: float = -math.inf
+    _all_alive_at: float = -math.inf  # every member has taken part in a round since then
 
     @property
     def heartbeat_limit(self) -> float:
@@ -66,14 +67,23 @@ class Deadlines:
             worker.progressed, worker.stack_changed, worker.reported_stuck = now, -math.inf, False
         elif beat.moving:
             worker.stack_changed = now
+        if worker.status is Status.MEMBER and beat.rounds > before.rounds:
+            self._all_alive_at = max(self._all_alive_at, now)
         worker.beat = beat
 
-    def listen(self, now: float, holders: Sequence[WorkerRecord]) -> None:
-        """When several nodes fall silent at once, the fault is likelier to be at this end."""
+    def listen(
+        self, now: float, holders: Sequence[WorkerRecord], unreachable: Container[str]
+    ) -> None:
+        """When several nodes fall silent at once, or all are out of reach, they may train on."""
         self._member_heard = max((holder.heard for holder in holders), default=now)
-        quiet, limit = now - self._member_heard, self.heartbeat_limit
-        if quiet >= limit / 2 and len({holder.node for holder in holders}) > 1:
-            self._all_silent_at = now if quiet < _BLACKOUT_FACTOR * limit else -math.inf
+        quiet, nodes = now - self._member_heard, {holder.node for holder in holders}
+        cut_off = len(nodes) > 1 or any(node in unreachable for node in nodes)
+        if quiet >= self.heartbeat_limit / 2 and cut_off:
+            self._all_silent_at = now if quiet < LEASE else -math.inf
+
+    def out_of_touch(self, now: float, member: WorkerRecord) -> bool:
+        """It is past the limit, and still keeps its place."""
+        return now - member.heard >= self.heartbeat_limit
 
     def silent(
         self, now: float, worker: WorkerRecord, broken_at: float | None = None
@@ -85,7 +95,10 @@ class Deadlines:
         limit = self.heartbeat_limit
         if worker.status is Status.STARTING:
             limit = max(limit, _STARTING_SILENCE * self._heartbeat_factor)
-        if now - max(worker.heard, self._all_silent_at) >= limit:
+        excused = self._all_silent_at
+        if worker.status is Status.MEMBER and now - worker.heard < LEASE:
+            excused = max(excused, self._all_alive_at)
+        if now - max(worker.heard, excused) >= limit:
             return f"it sent no heartbeat for {now - worker.heard:.0f} s."
         return None
 

@@ -60,14 +60,16 @@ class FailurePolicy:
         if worker is not None:
             self._lost.append(worker)
 
-    def recover(self, now: float) -> Emit | None:
-        """A step has been finished, or the script."""
+    def recover(self, now: float, gap: float | None) -> Emit | None:
+        """A step has been finished, or the script. `gap` is since the step before, on a worker."""
         self.has_stepped = True
         for kind in ("start", "refused"):
             self._streaks.pop(kind, None)
         if self._since is None:
             return None
         seconds, redone, lost = now - self._since, self._redone, self._lost
+        # A worker that falls silent may train on. And a gap may hold more, such as an evaluation.
+        seconds = seconds if gap is None else min(seconds, gap)
         self._since, self._redone, self._lost = None, 0, []
         what = f"the loss of {listed(lost)}" if lost else "it was interrupted"
         steps = f"{redone} finished step{'' if redone == 1 else 's'}"

@@ -112,7 +112,11 @@ class Gang(Machine):
         if self._cancelled_at is not None and now - self._cancelled_at >= _CANCEL_PATIENCE:
             self.end(now, Outcome("stopped", "Stopped, perhaps without the script's last files."))
             return
-        self.deadlines.listen(now, [member for member in self.members if member.present])
+        self.deadlines.listen(
+            now,
+            [member for member in self.members if member.present],
+            self.roster.orders.unreachable,
+        )
         for worker in roster.present():
             if why := self.deadlines.silent(now, worker):
                 self._lose(now, worker, "silent", why)

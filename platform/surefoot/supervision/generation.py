@@ -14,7 +14,7 @@ class Generation:
     parked: dict[str, int] = field(default_factory=dict)  # the step that each waits before
     save_sent: float | None = None
     saved: bool | None = None
-    probe_sent: float | None = None
-    stalled: bool = False  # it was probed because nothing moved, and not after an error
+    check_sent: float | None = None
+    stalled: bool = False  # its links were checked because nothing moved, and not after an error
     blocked: set[str] = field(default_factory=set)  # in a transfer, by their own answer
     reached: dict[str, frozenset[str]] = field(default_factory=dict)

@@ -61,16 +61,18 @@ class Membership(Recovery):
                     self._broken_at = None
                     self._send_members(m.Connect(generation.number))
             case m.Stepped() if current and not generation.stepped:
-                self._stepped(now, message.step)
+                self._stepped(now, message.step, message.gap)
             case m.Stateless() if ours:
                 self._lose_state(now)
             case m.Broken() if current:
                 self._broken_at = now
                 self._fail_group(now, now, f"{worker.id}: {message.reason[:1000]}")
-            case m.Reached() if message.probe == generation.number:
+            case m.Reached() if message.check == generation.number:
                 generation.reached[worker.id] = message.peers
                 if message.blocked:
                     generation.blocked.add(worker.id)
+            case m.Reached():
+                self.partitions.hear(now, worker, message)
             case m.Finished():
                 self._resizing_since = None
                 self._stepped(now, message.step)
@@ -79,10 +81,10 @@ class Membership(Recovery):
             case m.Failed():
                 self._failed(now, worker, message)
 
-    def _stepped(self, now: float, step: int) -> None:
+    def _stepped(self, now: float, step: int, gap: float | None = None) -> None:
         self.generation.stepped, self._last_loss = True, ""
         self.failures.reach(step)
-        if recovery := self.failures.recover(now):
+        if recovery := self.failures.recover(now, gap):
             self.roster.actions.append(recovery)
         if self._resizing_since is not None:
             size, seconds = len(self.members), now - self._resizing_since
@@ -102,11 +104,12 @@ class Membership(Recovery):
             return
         self._match_orders(now)
         generation = self.generation
+        self.partitions.advance(now, self._waiting(), self._anchors())
         if not self.members:
             self._found(now)
-        elif generation.probe_sent is not None:
+        elif generation.check_sent is not None:
             answered = len(generation.reached) == len(self.members)
-            if answered or now - generation.probe_sent >= self.spec.heartbeat_timeout:
+            if answered or now - generation.check_sent >= self.spec.heartbeat_timeout:
                 self._keep_those_who_reach_each_other(now)
         elif generation.broken:
             self._plan(now, self.members)
@@ -134,9 +137,19 @@ class Membership(Recovery):
         return min(self.spec.workers.min, self.roster.wanted or self.spec.workers.min)
 
     def _found(self, now: float) -> None:
-        ready, founder = self.roster.having(Status.READY), self.founder
-        if founder in ready and len(ready) >= self._needed:
-            self._plan(now, sorted(ready, key=lambda worker: worker is not founder))
+        if (founder := self._anchors()) and len(ready := founder + self._ready()) >= self._needed:
+            self._plan(now, ready)
+
+    def _anchors(self) -> list[WorkerRecord]:
+        """Those whom a joiner must reach."""
+        founder = self.founder
+        return self.members or ([founder] if founder and founder.status is Status.READY else [])
+
+    def _waiting(self) -> list[WorkerRecord]:
+        return [worker for worker in self.roster.having(Status.READY) if worker is not self.founder]
+
+    def _ready(self) -> list[WorkerRecord]:
+        return self.partitions.may_join(self._waiting(), self._anchors())
 
     def _staying(self) -> list[WorkerRecord]:
         excess = set(self.roster.excess())
@@ -145,7 +158,7 @@ class Membership(Recovery):
     def _all_must_go(self) -> bool:
         if self.roster.orders.stop:
             return True
-        if self._staying() or self.roster.having(Status.READY):
+        if self._staying() or self._ready():
             return False
         # Members that are only being moved wait for their successors, and hand over in memory.
         return not self.roster.wanted or all(map(self.roster.under_notice, self.members))
@@ -155,7 +168,8 @@ class Membership(Recovery):
             return now >= self._save_after
         self._save_after = 0.0
         shrinking = 0 < len(self._staying()) < len(self.members)
-        return shrinking or bool(self.roster.having(Status.READY))
+        # One that is out of touch would not hear of the next generation.
+        return not self.unheard and (shrinking or bool(self._ready()))
 
     def _at_boundary(self, now: float) -> None:
         orders, step = self.roster.orders, self.generation.parked[self.members[0].id]
@@ -166,7 +180,7 @@ class Membership(Recovery):
         ):
             self.breakpoint = step
             return
-        staying, ready = self._staying(), self.roster.having(Status.READY)
+        staying, ready = self._staying(), self._ready()
         if not any(member.admitted for member in staying):  # the state must be handed over first
             staying = self.members
         for member in sorted(set(self.members) - set(staying), key=self.members.index):
@@ -206,19 +220,25 @@ class Membership(Recovery):
         waited_for = self.members or self.roster.present()
         if stuck := [worker.id for worker in waited_for if worker.reported_stuck]:
             return f"Waiting for {listed(stuck)}, which has not moved; see the events."
+        apart = len(self._waiting()) - len(self._ready())
+        cut_off = f" {_workers(apart)} cannot reach the others; see the events." if apart else ""
+        if self.unheard:
+            return (
+                f"Out of touch with {listed([it.id for it in self.unheard])}, which may train on."
+            )
         if not self.members:
-            ready = len(self.roster.having(Status.READY))
+            ready = len(self.roster.having(Status.READY)) - apart
             again = " from the last checkpoint" if self.failures.recovering else ""
             installing = self.spec.pip and any(worker.hello is None for worker in waited_for)
             why = " Installing the packages under `pip`." if installing else self._last_loss
-            return f"Starting{again}: {ready} of {_workers(self._needed)} ready.{why}"
+            return f"Starting{again}: {ready} of {_workers(self._needed)} ready.{cut_off or why}"
         if self._all_must_go():
             failed = " The last try failed; see the events." if self._save_after else ""
             return f"Stopping at the next step boundary, with a checkpoint.{failed}"
-        starting = len(self.roster.having(Status.STARTING, Status.READY))
+        starting = len(self.roster.having(Status.STARTING, Status.READY)) - apart
         doing = "Recovering" if self.failures.recovering else "Training"
         more = f", with {starting} more starting" if starting else ""
-        return f"{doing} on {_workers(len(self.members))}{more}."
+        return f"{doing} on {_workers(len(self.members))}{more}.{cut_off}"
 
 
 def _workers(count: int) -> str:

@@ -3,12 +3,13 @@
 from abc import ABC
 
 from surefoot.protocol import messages as m
-from surefoot.protocol.reports import Launch
+from surefoot.protocol.reports import LEASE, Launch
 from surefoot.supervision.actions import Cause, Outcome
 from surefoot.supervision.deadlines import largest_clique
 from surefoot.supervision.failure_policy import TRIES_AT_ONE_STEP, listed
 from surefoot.supervision.generation import Generation
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
+from surefoot.supervision.partitions import Partitions
 from surefoot.supervision.roster import Status, WorkerRecord
 
 _FAILED_GROUPS_TO_HALVE = 3
@@ -21,6 +22,9 @@ class Recovery(Machine, ABC):
         super().__init__(launch)
         self.generation = Generation(0, 0.0)
         self.founder: WorkerRecord | None = None
+        self.partitions = Partitions(self.roster, self.spec.heartbeat_timeout)
+        self.unheard: list[WorkerRecord] = []  # members that may be training on, out of touch
+        self._unheard_since = 0.0
         self._broken_at: float | None = None  # a connection, which no known loss explains
         self._failed_groups = 0  # in a row, with no member lost and no round finished
         self._rounds = 0
@@ -67,7 +71,7 @@ class Recovery(Machine, ABC):
             self.members.remove(worker)
             since = {"stuck": worker.progressed, "silent": worker.heard}.get(cause, now)
             failures.interrupt(since, worker.id)
-            self.generation.broken, self.generation.probe_sent = True, None
+            self.generation.broken, self.generation.check_sent = True, None
             self._broken_at, self._failed_groups = None, 0
             if worker.admitted or worker is self.founder or not self.members:
                 self._holder_lost = cause, why
@@ -100,7 +104,11 @@ class Recovery(Machine, ABC):
 
     def _enforce_deadlines(self, now: float) -> None:
         deadlines, generation, broken_at = self.deadlines, self.generation, self._broken_at
-        deadlines.listen(now, [member for member in self.members if member.admitted])
+        deadlines.listen(
+            now,
+            [member for member in self.members if member.admitted],
+            self.roster.orders.unreachable,
+        )
         for worker in self.roster.present():
             if not worker.present:  # dismissed since the loop began
                 continue
@@ -116,11 +124,31 @@ class Recovery(Machine, ABC):
                 seconds = now - worker.progressed
                 text = f"Worker {worker.id} has not moved for {seconds:.0f} s.\n{stack}"
                 self.roster.emit("worker_stuck", text, worker.id, stack=stack)
+        self._note_unheard(now)
         if not generation.broken and deadlines.stalled(
             self.members, generation.number, generation.stepped
         ):
             generation.stalled = True
             self._fail_group(now, since=max(member.progressed for member in self.members))
+
+    def _note_unheard(self, now: float) -> None:
+        before = self.unheard
+        self.unheard = [it for it in self.members if self.deadlines.out_of_touch(now, it)]
+        if self.unheard and not before:
+            self._unheard_since = min(member.heard for member in self.unheard)
+            places = listed(list(dict.fromkeys(member.place for member in self.unheard)))
+            text = (
+                f"The supervisor cannot hear {listed([it.id for it in self.unheard])} on {places}. "
+                f"Workers that reach each other train on for up to {LEASE:g} s."
+            )
+            self.roster.emit("partition", text, nodes=sorted({it.node for it in self.unheard}))
+        elif before and not self.unheard and all(member in self.members for member in before):
+            silence = now - self._unheard_since
+            text = f"The supervisor hears every worker again, after {silence:.0f} s."
+            self.roster.emit("partition_healed", text, nodes=sorted({it.node for it in before}))
+            if not self.failures.recovering:
+                text = "The workers kept their state while they were out of touch."
+                self.roster.emit("recovered", text, seconds=0.0, steps_redone=0)
 
     def _cause_of_silence(self, now: float, worker: WorkerRecord) -> Cause:
         """Silence that comes back at the same step is the script's, and not a machine's."""
@@ -146,11 +174,11 @@ class Recovery(Machine, ABC):
         self._failed_groups += 1
         generation.broken = True
         if generation.stalled or self._failed_groups > 1:
-            generation.probe_sent = now
+            generation.check_sent = now
             what = f"stood still for {now - since:.0f} s" if generation.stalled else "failed again"
             text = f"A transfer between {listed(names)} {what}. Checking who can reach whom."
             self.roster.emit("warning", f"{text}\n{error}".rstrip())
-            self._send_members(m.Probe(generation.number, tuple(names)))
+            self._send_members(m.CheckLinks(generation.number, tuple(names)))
 
     def _keep_those_who_reach_each_other(self, now: float) -> None:
         kept = largest_clique(self.members, self.generation.reached, self.generation.blocked)
@@ -161,6 +189,8 @@ class Recovery(Machine, ABC):
                 kept = kept[: (len(kept) + 1) // 2]  # every pair works, and the whole does not
         why = f"it could not exchange data with {listed([member.id for member in kept])}."
         staying = set(kept)
-        for member in [member for member in self.members if member not in staying]:
+        dropped = [member for member in self.members if member not in staying]
+        self.partitions.note(dropped, kept, self.generation.reached)
+        for member in dropped:
             self._lose(now, member, "unreachable", why)
         self._plan(now, kept)

@@ -51,6 +51,12 @@ class WorkerRecord:
     def present(self) -> bool:
         return self.status in _PRESENT
 
+    @property
+    def place(self) -> str:
+        """Its node, by name and id."""
+        host = self.hello.host if self.hello else ""
+        return f"{host} ({self.node[:12]})" if host else self.node[:12]
+
 
 @dataclass
 class _Node:
@@ -176,9 +182,11 @@ class Roster:
             node.failed_starts, node.failed_start_at = node.failed_starts + 1, now
             node.start_after = max(node.start_after, now + backoff)
 
-    def avoid(self, now: float, name: str) -> None:
+    def avoid(self, now: float, name: str, growing: bool = True) -> None:
         """Ask that new workers go elsewhere, for twice as long as the last time."""
         node = self._nodes[name]
+        if not growing:
+            node.avoided = 0
         if now >= node.avoid_until:
             node.avoided += 1
             node.start_after = max(node.start_after, now + _TIME_TO_MOVE)

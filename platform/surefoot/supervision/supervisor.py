@@ -1,5 +1,6 @@
 """The shell around a job's state machine: it carries messages, and keeps records and files."""
 
+import socket
 import time
 from typing import Protocol
 
@@ -208,7 +209,7 @@ class Supervisor:
 
     def _after_storing(self, result: Result) -> None:
         if isinstance(result, Unshared):
-            why = str(NotShared("The Ray head", result.url))
+            why = str(NotShared(f"The Ray head, {socket.gethostname()},", result.url))
             self.machine.end(self._now(), Outcome("failed", why, error=why))
             return
         if isinstance(result, Superseded):

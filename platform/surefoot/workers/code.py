@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import re
+import socket
 import zipfile
 from pathlib import Path
 
@@ -29,7 +30,9 @@ class Code:
         try:
             return cls(catalog.inputs_of(storage, launch.job_id).read(catalog.CODE))
         except FileNotFoundError:
-            raise NotShared("This node", storage.job(launch.job_id).url) from None
+            raise NotShared(
+                f"The node {socket.gethostname()}", storage.job(launch.job_id).url
+            ) from None
         except Exception as error:
             raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
 

@@ -4,6 +4,7 @@ import atexit
 import errno
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,9 +71,8 @@ class Worker:
         self._leave_on_sigterm()
         channel.beat = self.heartbeat.beat
         channel.handlers[m.Leave] = lambda _: self._exit()
-        channel.send(
-            m.Hello(os.getpid(), self.host.gpu, self.host.gpu is not None and gpus.logical())
-        )
+        logical = self.host.gpu is not None and gpus.logical()
+        channel.send(m.Hello(os.getpid(), self.host.gpu, logical, socket.gethostname()))
         channel.start()
         try:
             self._fetch_code()

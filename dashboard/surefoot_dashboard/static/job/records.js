@@ -11,8 +11,11 @@ const TONES = new Map([
     kind,
     "failed",
   ]),
-  ...["drain", "warning"].map((kind) => [kind, "queued"]),
-  ...["worker_joined", "recovered", "storage_recovered"].map((kind) => [kind, "succeeded"]),
+  ...["drain", "warning", "partition"].map((kind) => [kind, "queued"]),
+  ...["worker_joined", "recovered", "storage_recovered", "partition_healed"].map((kind) => [
+    kind,
+    "succeeded",
+  ]),
 ]);
 const MOST_ARTIFACTS = 1000;
 

@@ -88,6 +88,7 @@ function nodeCard(node) {
     node.head && badge("head", "none"),
     node.accelerator && badge(node.accelerator, "none"),
     node.draining && badge("draining", "queued"),
+    node.unreachable && badge("unreachable", "failed"),
   ];
   const element = card(node.hostname, body, marks);
   element.dataset.key = node.id;

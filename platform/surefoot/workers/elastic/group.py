@@ -62,7 +62,7 @@ class ElasticGroup(WorkerGroup):
         self._unconfirmed: tuple[Call, tuple[torch.Tensor, Pending] | None] | None = None
         self._switching = threading.Lock()
         self._channel.handlers[m.Regroup] = self._abort_if_outdated
-        self._channel.handlers[m.Probe] = self._probe
+        self._channel.handlers[m.CheckLinks] = self._check_links
 
     @property
     def outdated(self) -> bool:
@@ -233,15 +233,16 @@ class ElasticGroup(WorkerGroup):
                 # On a thread, so that the channel stays alive even if this blocks.
                 threading.Thread(target=self.transport.abort, daemon=True).start()
 
-    def _probe(self, order: m.Probe) -> None:
+    def _check_links(self, order: m.CheckLinks) -> None:
         """A member whose transfer does not end with its abort is the worst one to keep."""
 
         def blocked() -> bool:
             return self._connected and self._progress.activity in ("waiting", "communication")
 
-        if len(self._members) > 1:
+        if len(self._members) > 1 and order.number >= 0:
             threading.Thread(target=self.transport.abort, daemon=True).start()
-        threading.Thread(target=self._network.probe, args=[order, blocked], daemon=True).start()
+        check = self._network.check_links
+        threading.Thread(target=check, args=[order, blocked], daemon=True).start()
 
     def _regroup(self, parked: bool) -> _Members:
         """For a start, a resize and a failure alike: connect, see who is ahead, catch up."""

@@ -41,9 +41,10 @@ class Network:
         timeout = 8 * self.timeout
         transport.connect(exchange, self.host, self.gpu if nccl else None, timeout, self.all_to_all)
 
-    def probe(self, order: m.Probe, blocked: Callable[[], bool]) -> None:
+    def check_links(self, order: m.CheckLinks, blocked: Callable[[], bool]) -> None:
         """Tell the supervisor which members this worker can exchange data with."""
-        me, reached, transports, threads = self.channel.worker, set(), [], []
+        channel, generation = self.channel, self.channel.generation(m.Regroup)
+        me, reached, transports, threads = channel.worker, set(), {}, []
 
         def try_pair(peer: str, transport: Transport, name: str) -> None:
             with suppress(Interrupted):
@@ -53,20 +54,27 @@ class Network:
 
         for peer in order.members:
             if peer != me:
-                name = f"probe{order.probe}/{min(me, peer)}/{max(me, peer)}"
-                transports.append(self.new_transport(name, int(me > peer), 2))
-                threads.append(_start(partial(try_pair, peer, transports[-1], name)))
+                name = f"links{order.number}/{min(me, peer)}/{max(me, peer)}"
+                transports[peer] = self.new_transport(name, int(me > peer), 2)
+                threads.append(_start(partial(try_pair, peer, transports[peer], name)))
         deadline = time.monotonic() + self.timeout / 2
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
-        self.channel.send(m.Reached(order.probe, frozenset(reached), blocked()))
-        self.channel.wait(lambda: self.channel.generation(m.Regroup) > order.probe)
-        for transport in transports:  # not before: a peer may still be reading
+        channel.send(m.Reached(order.number, found := frozenset(reached), blocked()))
+        for peer in transports.keys() - found:
+            transports[peer].abort()
+        channel.wait(
+            lambda: (
+                channel.generation(m.Regroup) > max(generation, order.number)
+                or channel.latest(m.CheckLinks) is not order
+            )
+        )
+        for transport in transports.values():  # not before: a peer may still be reading
             transport.abort()
 
 
 def _start(target: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="surefoot-probe", daemon=True)
+    thread = threading.Thread(target=target, name="surefoot-links", daemon=True)
     thread.start()
     return thread
 

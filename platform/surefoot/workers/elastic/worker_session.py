@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,6 +99,7 @@ class WorkerSession(Session):
         self._rounds_at_boundary = 0
         self._files_changed, self._files_budget = False, TimeBudget()
         self._timed_generation = 0
+        self._stepped_at: float | None = None
         self._meter = ThroughputMeter(progress)
         group.own_requests = self._requests
 
@@ -266,9 +268,11 @@ class WorkerSession(Session):
             return
         self.leader.close_block()
         group, position, self.has_trained = self.group, self.state.position, True
+        before, self._stepped_at = self._stepped_at, time.monotonic()
         if self._timed_generation != group.generation:  # the supervisor times recoveries
             self._timed_generation = group.generation
-            self._channel.send(m.Stepped(group.generation, self.progress.step or 0))
+            gap = None if before is None else self._stepped_at - before
+            self._channel.send(m.Stepped(group.generation, self.progress.step or 0, gap))
             self._meter.restart()
         else:
             series = self._meter.add_step(batch.samples, group.size, scaling, position.noise)
