@@ -38,7 +38,7 @@ def worker_environment(launch: Launch, python: Path | None = None) -> dict[str, 
         environment["py_executable"] = shlex.quote(str(python))
         environment["env_vars"]["PATH"] = f"{python.parent}:${{PATH}}"  # which Ray fills in
     elif (
-        spec.kind == "surefoot"
+        spec.kind != "torchrun"
         and not early
         and not any(name.startswith(_READ_ON_IMPORT) for name in spec.env)
     ):

@@ -37,8 +37,8 @@ def read_spec(path: Path, overrides: list[str] | None) -> "JobSpec":
         refuse(str(error))
     if not spec.command.is_module and not (path.parent / spec.command.target).is_file():
         refuse(f"entrypoint: {spec.command.target} is not in {path.parent.resolve()}")
-    if spec.kind != "surefoot":
-        refuse("kind: this verb is for scripts that use the library; use torchrun, or submit it.")
+    if spec.kind == "torchrun":
+        refuse("kind: this verb does not take kind: torchrun; use torchrun, or submit it.")
     if spec.start_from is not None:
         refuse("start_from needs the server. Submit the job, or add --set start_from=null.")
     if missing := [name for name in spec.secrets if not os.environ.get(name)]:

@@ -62,8 +62,16 @@ def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
     """Why this key conflicts with the rest of the spec, if it does."""
     if not (value.periodic if key == "sync" else value):
         return None
-    if spec.get("kind") == "torchrun":
+    kind = spec.get("kind")
+    if key == "trainer":
+        return None if kind in (None, "trainer") else "is for kind: trainer"
+    if key == "start_from":
+        whole = kind == "trainer" and value.only is None
+        return f"with kind: trainer, write {{job: {value.job}, only: model}}" if whole else None
+    if kind == "torchrun":
         return "needs the Surefoot library, so it cannot be used with kind: torchrun"
+    if kind == "trainer" and key in ("scaling", "sync"):
+        return "changes the script's arithmetic, so it cannot be used with kind: trainer"
     if key in ("sync", "compress") and spec.get("exact"):
         return "makes the result depend on the number of workers, so it cannot be used with exact"
     if key == "sync" and spec.get("scaling"):

@@ -132,6 +132,12 @@ class CheckpointPolicy(Section):
         return value
 
 
+class TrainerSettings(Section):
+    """`devices` is how many the script's recipe was written for."""
+
+    devices: Annotated[int, Field(ge=1, le=MAX_WORKERS), NotBool] = 1
+
+
 class JobSpec(Section):
     """Durations are in seconds."""
 
@@ -139,7 +145,8 @@ class JobSpec(Section):
     name: Annotated[Line, Field(max_length=200)] = Field(
         default_factory=lambda valid: _default_name(valid.get("entrypoint", "job"))
     )
-    kind: Literal["surefoot", "torchrun"] = "surefoot"
+    kind: Literal["surefoot", "trainer", "torchrun"] = "surefoot"
+    trainer: TrainerSettings | None = None
     workers: Workers = Workers()
     resources: Resources = Resources()
     params: Params = Field(default={})
@@ -190,7 +197,7 @@ class JobSpec(Section):
             raise ValueError(f"{', '.join(both)} is also under env; keep one of the two")
         return list(dict.fromkeys(names))
 
-    @field_validator("exact", "scaling", "sync", "compress", "search")
+    @field_validator("trainer", "start_from", "exact", "scaling", "sync", "compress", "search")
     @classmethod
     def _fits_the_keys_above(cls, value: Any, info: Any) -> Any:
         if why := conflict(info.field_name, value, info.data):

@@ -17,6 +17,7 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     os.environ.update({"OMP_NUM_THREADS": str(spec.resources.threads), **spec.env})
     keep_freed_memory()
     # torch reads the environment as it loads.
+    from surefoot.adapters.imports import adapting
     from surefoot.training.config import Config
     from surefoot.training.local import LocalSession, local_config
     from surefoot.training.run import hosting
@@ -33,7 +34,8 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     import_paths = enter(spec, code)
     try:
         with hosting(session):
-            run_script(spec.command, import_paths)
+            with adapting(session, spec):
+                run_script(spec.command, import_paths)
             session.close_loop()
             require_finite_weights(session.state)
     except Exception as error:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from surefoot.training import loop_usage, sampled_order
 from surefoot.training.batch_scaling import BatchScaling, ScaledBatches
 from surefoot.training.comm.rounds import Call
-from surefoot.training.data.batching import Batch, Source, whole_number
+from surefoot.training.data.batching import Batch, Share, Source, whole_number
 from surefoot.training.data.datasets import Datasets
 from surefoot.training.data.samplers import Order, needs_drawing
 from surefoot.training.errors import TrainingError
@@ -25,6 +25,8 @@ _VERIFY_EPOCH = 4  # steps
 
 class Steps:
     """Each iteration over it is a new loop."""
+
+    _step_class = Step
 
     def __init__(
         self,
@@ -156,9 +158,12 @@ class Steps:
 
     def _source(self) -> closing[Source]:
         config, position = self._session.config, self._session.state.position
-        first_epoch, share = position.epoch - position.loop_epochs, self._scaling().share
+        first_epoch, share = position.epoch - position.loop_epochs, self._share()
         tick = self._session.group.tick
         return closing(self._datasets.source(config.seed, first_epoch, config.device, share, tick))
+
+    def _share(self) -> Share:
+        return self._scaling().share
 
     def _open(self, scaling: BatchScaling) -> Call | None:
         """Returns what workers must agree on first, or None if this one has joined mid-loop."""
@@ -204,7 +209,7 @@ class Steps:
             session.reseed("step")
             try:
                 with self._counting_step(batch) as losses, scaling.step(batch):
-                    yield Step(session, data, batch, scaling, losses)
+                    yield self._step_class(session, data, batch, scaling, losses)
                 # After a `break`, this waits until that has proved to be no exception.
                 self._report(scaling)
             finally:

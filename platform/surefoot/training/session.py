@@ -139,8 +139,8 @@ class Session:
     def record(self, entry: Callable[[], bytes]) -> None:
         """A call between loops has ended. `entry` makes its entry for the journal."""
 
-    def cuts_short(self, loop: OpenLoop) -> bool:
-        """Whether the loop is to end here, as under `surefoot verify`."""
+    def cuts_short(self, loop: OpenLoop, ahead: int = 0) -> bool:
+        """Whether the loop is to end here, or so many steps ahead, as under `surefoot verify`."""
         return False
 
     def before_backward(self, request: BackwardRequest) -> None:
@@ -169,8 +169,24 @@ class Session:
     def event(self, kind: str, text: str) -> None:
         print(text, file=sys.stderr)
 
+    @property
+    def leading(self) -> bool:
+        """At this moment. Unlike `is_leader`, it waits for nobody."""
+        return True
+
+    @property
+    def alone(self) -> bool:
+        """No other worker is at this place in the script."""
+        return True
+
     def is_leader(self, line: str) -> bool:
         return True
+
+    def end_leaders_block(self) -> None:
+        """Afterwards every worker has what the leader has written and set since `is_leader`."""
+
+    def restore_files(self) -> None:
+        """Undo the script's changes to the job's files since those were last copied."""
 
     def log(self, values: dict[str, float]) -> None:
         """Metrics of the present step."""

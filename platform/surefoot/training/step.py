@@ -10,6 +10,7 @@ from surefoot.training.comm.rounds import caller
 from surefoot.training.data.batching import Batch
 from surefoot.training.errors import TrainingError
 from surefoot.training.gradients import hooks
+from surefoot.training.gradients.backward import BackwardResult
 from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.gradients.results import read_scalars
 from surefoot.training.loop_data import LoopData
@@ -87,10 +88,7 @@ class Step(Public):
                 "each worker has its own. Remove sync, or use per_micro_batch=True and no encode."
             )
         batch, batching = self._data.datasets.select(self._batch, on)
-        ordinal, scaling = self._calls, self._scaling
-        self._calls += 1
-        session.loop.trained = True
-        sample_noise = not ordinal and (self.index + 1) % scaling.noise_every == 0
+        ordinal, noise_steps = self._count_call()
         line, name, function = caller(), "encode" if encode else "loss_fn", encode or loss_fn
         site = site_of(line, ordinal, function)
         request = BackwardRequest(
@@ -108,11 +106,25 @@ class Step(Public):
             probed=state.position.plans.get(site, {}).get("probed", False),
             seed=session.config.seed,
             ordinal=ordinal,
-            noise_steps=sample_noise * scaling.noise_every * self._batch.batches,
+            noise_steps=noise_steps,
         )
         with self._data.loading(on):
             session.before_backward(request)
             result = WholeBatch(session, site, request).backward()
+        return self._finish(result, ordinal)
+
+    def _count_call(self) -> tuple[int, int]:
+        """Which `backward` of the step this is, and for how many steps it samples the noise."""
+        assert self._session.loop is not None
+        ordinal, every = self._calls, self._scaling.noise_every
+        self._calls += 1
+        self._session.loop.trained = True
+        return ordinal, (
+            not ordinal and (self.index + 1) % every == 0
+        ) * every * self._batch.batches
+
+    def _finish(self, result: BackwardResult, ordinal: int) -> Tensor:
+        session = self._session
         if result.hooked:
             session.reseed("gradient hooks", ordinal)
             hooks.accumulate(result.hooked)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from operator import index
 from typing import Any
@@ -102,6 +102,8 @@ class Batching:
 
     @property
     def micro_batches(self) -> int:
+        if self.sampling and self.sampling.micro_batches:
+            return self.sampling.micro_batches
         return math.ceil((self._largest or self.batch_size) / self.micro_batch_size)
 
     def follow(self, order: Order) -> None:
@@ -198,6 +200,11 @@ class Batch:
         start = max(at for at in self.starts if at <= number)
         count = min((at for at in self.starts if at > number), default=len(self.sizes)) - start
         return start + (number - start + count // 2) % count
+
+    def part(self, numbers: range) -> "Batch":
+        """Some of its micro-batches, numbered from 0."""
+        sizes = self.sizes[numbers.start : numbers.stop]
+        return replace(self, sizes=sizes, load=lambda number: self.micro_batch(numbers[number]))
 
     def micro_batch(self, number: int) -> Any:
         if number not in self._loaded:

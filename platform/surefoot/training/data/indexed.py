@@ -48,6 +48,8 @@ class _Indices:
         return range(offset * size, min((offset + 1) * size, self._length))
 
     def rows(self, offset: int) -> list[range]:
+        if (order := self._batching.order) is not None and "cuts" in order:
+            return samplers.given_cut(order, offset)
         return self._batching.cut(len(self._span(offset)))
 
     def at(self, epoch: int, offset: int, number: int) -> list[Any]:

@@ -4,10 +4,11 @@ It is drawn whole as the epoch begins, and is then part of the job's state. So i
 what the sampler keeps to itself.
 """
 
+import math
 from array import array
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from surefoot.training.errors import TrainingError
 MOST_INDICES = 1 << 27
 
 # "indices" is a tensor, or a list of other keys; "ends" has each batch's end within it; and
-# "whole" is false if the sampler had more than the loop needs. Checkpoints hold this.
+# "whole" is false if the sampler had more than the loop needs. If the sampler gives micro-batches,
+# "cuts" has their ends, "per_step" to a batch. Checkpoints hold this.
 Order = dict[str, Any]
 
 
@@ -29,6 +31,7 @@ class Sampling:
     sampler: Any
     gives_batches: bool
     generator: torch.Generator | None = None  # of its DataLoader
+    micro_batches: int | None = None  # if set, its batches are micro-batches, so many to a step
 
     def __post_init__(self) -> None:
         if isinstance(self.sampler, Iterator) or not hasattr(self.sampler, "__iter__"):
@@ -54,7 +57,9 @@ class Sampling:
 
     def length(self) -> int | None:
         try:
-            return len(self.sampler) if isinstance(self.sampler, Sized) else None
+            if not isinstance(self.sampler, Sized):
+                return None
+            return math.ceil(len(self.sampler) / (self.micro_batches or 1))
         except (TypeError, NotImplementedError):  # as a BatchSampler over one without a length
             return None
 
@@ -89,7 +94,11 @@ class Sampling:
         if not ends:
             raise TrainingError(f"The sampler ({self.name}) gives no batch in epoch {epoch}.")
         whole = steps is None or len(ends) < steps
-        return {"indices": _stored(indices), "ends": _stored(ends), "whole": whole}
+        order = {"indices": _stored(indices), "ends": _stored(ends), "whole": whole}
+        if each := self.micro_batches:
+            of_steps = ends[each - 1 : -1 : each] + ends[-1:]
+            order |= {"ends": _stored(of_steps), "cuts": _stored(ends), "per_step": each}
+        return order
 
     def _too_long(self) -> TrainingError:
         return TrainingError(
@@ -105,6 +114,13 @@ def _stored(values: Any) -> Any:
 def needs_drawing(order: Order | None, offset: int) -> bool:
     """A new job may make a loop longer than the order that was drawn for it."""
     return order is None or (not order["whole"] and offset + 1 >= len(order["ends"]))
+
+
+def given_cut(order: Order, offset: int) -> list[range]:
+    """The rows of each micro-batch, where the sampler has given those."""
+    start, each = span(order, offset).start, order["per_step"]
+    ends = (order["cuts"][offset * each : (offset + 1) * each] - start).tolist()
+    return [range(*pair) for pair in pairwise([0, *ends])]
 
 
 def span(order: Order, offset: int) -> range:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from surefoot.training.forward.assumptions import Assumptions
 from surefoot.training.forward.changes import Changes
 
 _SEPARATOR = "\0"
+CALLS = "num_batches_tracked"  # of a BatchNorm
 _SMALL = 1 << 16  # elements: such buffers are compared many at a time
 
 
@@ -44,11 +46,14 @@ class Buffers:
         weight: float | Tensor,
         assumptions: Assumptions | None,
         skipping: Collection[str] = (),
+        place: tuple[int, int] | None = None,
     ) -> Changes:
         """Undo a micro-batch's changes, and return them.
 
         A term of a mean is the flattened values times the weight, followed by the weight. One term
         holds all such buffers of a device, since a model may have hundreds, and its name lists all.
+        With a `place`, which is a number among so many micro-batches, that mean is what BatchNorm
+        would reach by taking them in order.
         """
         candidates, unknown = self._maybe_changed()
         unknown = {n: it for n, it in unknown.items() if self._rules.get(n) not in skipping}
@@ -73,10 +78,30 @@ class Buffers:
         for device, flats in means.items() if isinstance(weight, Tensor) or weight else ():
             one = torch.ones(1, dtype=torch.float64, device=device)
             factor = weight.to(device) if isinstance(weight, Tensor) else weight
-            term = torch.cat([*flats.values(), one]).mul_(factor)
-            found["mean", "buffer", _SEPARATOR.join(flats)] = term
+            term = torch.cat([*flats.values(), one])
+            if place is not None and place[1] > 1:
+                self._weigh_by_place(term[:-1], list(flats), *place)
+            found["mean", "buffer", _SEPARATOR.join(flats)] = term.mul_(factor)
         self._put_back(candidates | changed)
         return found
+
+    def _weigh_by_place(self, flat: Tensor, names: list[str], number: int, count: int) -> None:
+        """Each later call of a BatchNorm would shrink this micro-batch's change by its momentum."""
+        counters = [f"{name.rpartition('.')[0]}.{CALLS}" for name in names]
+        now: list[Any] = [self._slots[name].get() for name in counters]
+        calls = torch.stack(now) - torch.stack([self._before[name] for name in counters])
+        norms: list[Any] = [self._slots[name].module for name in names]
+        kept = [
+            1.0 if it.endswith(CALLS) else 1 - n.momentum
+            for it, n in zip(names, norms, strict=True)
+        ]
+        sizes = torch.tensor([self._before[name].numel() for name in names], device=devices.CPU)
+        decay = devices.copy(torch.tensor(kept, dtype=flat.dtype, device=devices.CPU), flat.device)
+        factors = (count * decay ** (calls * (count - 1 - number))).repeat_interleave(
+            devices.copy(sizes, flat.device), output_size=len(flat)
+        )
+        before = torch.cat([self._before[name].flatten().to(flat) for name in names])
+        flat.sub_(before).mul_(factors).add_(before)
 
     def _written(self) -> dict[str, Tensor]:
         found = {}

@@ -28,6 +28,20 @@ def summary(metric: Any) -> Any:
     return getattr(metric, _COUNT, None), [id(it) for it in state_of(metric).values()]
 
 
+def was_computed(metric: Any) -> bool:
+    """Since its last update. In a micro-batch, that has seen none of the others."""
+    return getattr(metric, "_computed", None) is not None
+
+
+def last_value(metric: Any) -> Any:
+    """Of the batch that it was last called on."""
+    return metric._forward_cache
+
+
+def set_last_value(metric: Any, value: Any) -> None:
+    metric._forward_cache = value
+
+
 def state_of(metric: Any) -> dict[str, Any]:
     keys = (*metric._defaults, _COUNT) if hasattr(metric, "_reductions") else ()
     return {key: getattr(metric, key) for key in keys}

@@ -37,8 +37,13 @@ class ForwardState:
                 for part in (self._buffers, self.parameters, self._metrics):
                     part.undo()
 
-    def take(self, weight: float | Tensor, assumptions: Assumptions | None = None) -> Changes:
-        found = self._buffers.take(weight, assumptions)
+    def take(
+        self,
+        weight: float | Tensor,
+        assumptions: Assumptions | None = None,
+        place: tuple[int, int] | None = None,
+    ) -> Changes:
+        found = self._buffers.take(weight, assumptions, place=place)
         found |= self.parameters.take() | self._metrics.take()
         self._taken = True
         return found

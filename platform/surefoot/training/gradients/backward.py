@@ -198,7 +198,8 @@ class Backward:
                 result, loss = self._weigh(returned, terms, self._sizes[number], assuming)
                 del returned, terms  # they may hold activations that the loss does not need
                 unbucketed = self._reducer.add(number, loss, last)
-                changes = {} if result is None else self._forward.take(result.weight, assuming)
+                place = (number, len(self._sizes)) if self._request.in_order else None
+                changes = self._forward.take(result.weight, assuming, place) if result else {}
         return result, Extras(unbucketed, changes)
 
     def _weigh(
@@ -237,13 +238,19 @@ class Backward:
         summary = BackwardSummary(
             done.rows, f"{unused:x}", self._double, done.squared_norms, unruled
         )
-        if not done.carries and not any(more for _, _, more in pieces):
+        in_order = self._request.in_order
+        reports = {number: in_order.reports[number] for number in done.results} if in_order else {}
+        if not (done.carries or reports or any(more for _, _, more in pieces)):
             return RoundMessage(summary)
         plain = [(first, leaves, vars(more)) for first, leaves, more in pieces]
-        return RoundMessage(summary, (plain, done.carries))
+        return RoundMessage(summary, (plain, done.carries, reports))
 
-    def check(self, summaries: list[BackwardSummary]) -> None:
+    def check(self, messages: list[RoundMessage[BackwardSummary]]) -> None:
         """Given those of all workers, before `commit`."""
+        summaries = [message.body for message in messages]
+        if in_order := self._request.in_order:
+            reports = {n: it for m in messages if m.tensors for n, it in m.tensors[2].items()}
+            in_order.accept([reports[number] for number in sorted(reports)])
         rows = [row for summary in summaries for row in summary.rows]
         if not one_pass_suffices(rows):
             raise NeedsDivisors(all(row.one_term for row in rows))
@@ -263,7 +270,7 @@ class Backward:
         used = {name for i, name in enumerate(reducer.parameters) if not unused >> i & 1}
 
         pieces: list[tree.Piece[Extras]] = []
-        for plain, carries in (message.tensors for message in messages if message.tensors):
+        for plain, carries, _ in (message.tensors for message in messages if message.tensors):
             pieces += [(first, leaves, Extras(**more)) for first, leaves, more in plain]
             position.carry.update(carries)
         total = extras.total(pieces, len(self._sizes))

@@ -21,6 +21,17 @@ from surefoot.training.state.position import CarryKey
 from surefoot.training.state.training_state import TrainingState
 
 
+@dataclass
+class InOrder:
+    """Asks for the result of a loop that takes the micro-batches one after another.
+
+    The function gets a micro-batch as it was loaded, and its number. It puts its report here.
+    """
+
+    accept: Callable[[list[Any]], None]  # gets all reports, on every worker; may stop the commit
+    reports: dict[int, Any] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BackwardRequest:
     loss_fn: Callable[..., Any]
@@ -45,6 +56,7 @@ class BackwardRequest:
     # Turns what `encode` gives for the micro-batch of this number into what `loss_fn` would.
     finish: Callable[[int, Any], Any] | None = None
     graphs: dict[int, Any] = field(default_factory=dict)  # what it gave just now, by micro-batch
+    in_order: InOrder | None = None
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -64,7 +76,8 @@ class BackwardRequest:
                 return self.finish(number, self.graphs.pop(number)), []
         self.graphs.clear()
         with group.doing("data"):
-            arguments = [copy_to(self.batch.micro_batch(number), device)]
+            loaded = self.batch.micro_batch(number)
+            arguments = [loaded, number] if self.in_order else [copy_to(loaded, device)]
             if self.carry:
                 arguments.append(copy_to(position.carry.get(self.carry_key(number)), device))
         watching = divisors.recording(

@@ -23,7 +23,7 @@ class AllReduce(Strategy):
         reducer = self._reducers.get(self.state.tracked)
         backward = Backward(request, self.state, self.group, reducer, self._assumptions)
         messages = self.run_round(backward.call, backward.compute)
-        backward.check([message.body for message in messages])
+        backward.check(messages)
         return backward.commit(messages)
 
     def replicated_weights(self) -> Iterable[tuple[str, Tensor]]:

@@ -97,7 +97,7 @@ class Periodic(Strategy):
             return RoundMessage(own.body, backward.carries or None)
 
         messages = self.run_round(backward.call, work)
-        backward.check([message.body for message in messages])
+        backward.check(messages)
         for message in messages:
             self.state.position.carry.update(message.tensors or {})
         result = backward.commit([own])

@@ -57,7 +57,26 @@ _OF_TORCH = (
     devices.GPU,
     "jit",
 )
-_LEFT_ALONE = tuple(f"{name}." for name in (*_DISPLAYS, *(f"torch.{it}" for it in _OF_TORCH)))
+# The adapters save what matters of these.
+_OF_LIGHTNING = (
+    "loops",
+    "trainer.connectors",
+    "strategies",
+    "loggers",
+    "profilers",
+    "core.optimizer",
+)
+_OF_FRAMEWORKS = (
+    *(f"accelerate.{it}" for it in ("accelerator", "data_loader", "state")),
+    *(
+        f"{name}.{it}"
+        for name in ("lightning.pytorch", "pytorch_lightning")
+        for it in _OF_LIGHTNING
+    ),
+)
+_LEFT_ALONE = tuple(
+    f"{name}." for name in (*_DISPLAYS, *_OF_FRAMEWORKS, *(f"torch.{it}" for it in _OF_TORCH))
+)
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, queue.Queue, *_LOCKS)
 
@@ -110,6 +129,8 @@ def kind_of_type(cls: type) -> Kind:
     if cls in ATOMS or cls in AS_TEXT or issubclass(cls, PurePath | np.number | np.bool_ | np.str_):
         return Kind.ATOM
     if issubclass(cls, Enum | ModuleType | MethodType) or issubclass(cls, _RESOURCES):
+        return Kind.OPAQUE
+    if left_alone(cls.__module__) and issubclass(cls, dict):
         return Kind.OPAQUE
     if issubclass(cls, tuple | frozenset):
         return Kind.TUPLE

@@ -66,6 +66,13 @@ def in_library(frame: FrameType) -> bool:
 def script_frames() -> Iterator[FrameType]:
     """From the caller of the library outward, as far as the script goes."""
     frame: FrameType | None = sys._getframe(1)
+    outer = frame
+    while (
+        outer is not None
+    ):  # a framework's frames, which an adapter has called, are not the script's
+        if outer.f_globals.get("__name__", "").startswith("surefoot.adapters."):
+            frame = outer
+        outer = outer.f_back
     while frame is not None and (in_library(frame) or _is_plumbing(frame)):
         frame = frame.f_back
     while frame is not None and not in_library(frame):

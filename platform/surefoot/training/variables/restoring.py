@@ -26,8 +26,8 @@ _MISSING: Any = object()
 class Lost:
     """In place of a value that could not be saved. Most are set again before they are used."""
 
-    def __init__(self, name: str, kind: str) -> None:
-        self._why = (
+    def __init__(self, name: str, kind: str, why: str = "") -> None:
+        self._why = why or (
             f"{name} is used after a worker joined or resumed, but an earlier step put a {kind} "
             "there, which Surefoot cannot save. Make it again in each step that uses it, from "
             "values in run.state, or give it state_dict and load_state_dict and track it."
@@ -99,7 +99,8 @@ class Restorer:
 
     def _set_items(self, entry: Entry, holder: Any, wanted: Wanted) -> None:
         held = kinds.named_items(holder)
-        for key, saved, recent in entry["items"]:
+        for saved_key, saved, recent in entry["items"]:
+            key = self.value(saved_key, "A key")  # it may be a path in another worker's folder
             if not wanted(holder, key, recent, _is_number(saved) and not entry["foreign"]):
                 continue
             old, new = held.get(key), self.value(saved, describe(entry["at"], key))
@@ -111,8 +112,8 @@ class Restorer:
                 keep = not recent and _both_temporary(old, new)
             if not keep:
                 kinds.set_item(holder, key, new)
-        for key, recent in entry.get("removed", ()):
-            if wanted(holder, key, recent, False):
+        for saved_key, recent in entry.get("removed", ()):
+            if wanted(holder, key := self.value(saved_key, "A key"), recent, False):
                 holder.pop(key, None)
 
     @staticmethod
@@ -153,6 +154,8 @@ class Restorer:
                 return found
             case ["weight", weight, itself] if weight in self._weights():
                 return self._weights()[weight] if itself else self._weights()[weight].detach()
+            case ["method", owner, method] if type(it := self.value(owner, name)) is not Lost:
+                return getattr(it, method)
             case ["progress bar", cls] if cls[0].startswith("tqdm.") and (bar := find(cls)):
                 return bar(disable=True)
             case ["entry", number]:
@@ -174,7 +177,7 @@ class Restorer:
             self._values[number] = value = _empty(cls, entry)
             self._fill(entry, value, name)
             for key, saved, _ in entry.get("items", ()):
-                kinds.set_item(value, key, self.value(saved, f"{name}.{key}"))
+                kinds.set_item(value, self.value(key, name), self.value(saved, f"{name}.{key}"))
         self._values[number] = value
         return value
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -125,9 +125,18 @@ class Saver:
         if isinstance(value, ModuleType):
             return ["name", [value.__name__, ""]]
         node = self.scan.nodes.get(identity(value))
-        if node is None or node.path is None:
+        if node is None or node.path is None or isinstance(value, MethodType):
             if isinstance(value, type | FunctionType | BuiltinFunctionType):
                 return ["name", name_of(value)]
+            if (
+                isinstance(value, MethodType)
+                and getattr(value.__self__, value.__name__, 0) == value
+            ):
+                return [
+                    "method",
+                    self._compound(value.__self__, kind_of(value.__self__)),
+                    value.__name__,
+                ]
             if isinstance(value, Tensor) and kind is Kind.ARRAY and (name := self._weight(value)):
                 return ["weight", name, value is self.weights[name]]
             if type(value).__module__.startswith("tqdm."):
@@ -195,13 +204,13 @@ class Saver:
             entry |= self._recipe(value, required=node is None)
         entry["foreign"] = bool(node and (node.foreign or kinds.is_foreign(value)))
         entry["items"] = [
-            [key, self.value(it), node is None or node.changed[key] >= self.recent]
+            [self.value(key), self.value(it), node is None or node.changed[key] >= self.recent]
             for key, it in items.items()
             if keys is None or key in keys
         ]
         if node is not None and isinstance(value, dict):
             gone = (keys or set()) - items.keys()
-            entry["removed"] = [[key, node.changed[key] >= self.recent] for key in gone]
+            entry["removed"] = [[self.value(it), node.changed[it] >= self.recent] for it in gone]
         lost = (it for _, it, _ in entry["items"] if type(it) is list and it[0] == "lost")
         if node is None and not isinstance(value, dict) and any(lost):
             raise _Unsavable

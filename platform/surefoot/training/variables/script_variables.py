@@ -33,6 +33,7 @@ class ScriptVariables:
     elsewhere: Callable[[], Elsewhere]
     folder: str = "\0"  # this worker's own, if it has one
     data: Mapping[str, Any] = field(default_factory=dict)  # what the open loop reads
+    of_framework: Mapping[str, Any] = field(default_factory=dict)  # the trainer that runs that loop
     counters: Callable[[], list[Any]] = list  # of each `enumerate` around it
     generators: list[Any] = field(default_factory=list)  # the script's own, as the call began
     _scanner: Scanner = field(default_factory=lambda: Scanner(quick=False))
@@ -44,6 +45,7 @@ class ScriptVariables:
             Namespace("<run>", {"state": held.values}),
             *script_namespaces(),
             Namespace("<data>", self.data),
+            Namespace("<framework>", self.of_framework),
         ]
 
     @contextmanager

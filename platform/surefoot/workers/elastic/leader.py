@@ -38,6 +38,10 @@ class Leader:
         self._answer: bool | None = None  # to `run.is_leader`, until the next round
         self._awaited_at: Call | None = None  # where the others wait for this worker
 
+    @property
+    def following_a_block(self) -> bool:
+        return self._answer is False and self._changes is not None
+
     def take_over(self) -> None:
         if not self.leading:
             self.leading = True

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from surefoot.adapters.imports import adapting
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import MetricPoint
 from surefoot.storage import Storage
@@ -30,7 +31,8 @@ def train(worker: Worker) -> None:
     spec, session = worker.launch.spec, _open_session(worker)
     try:
         with hosting(session):
-            run_script(spec.command, worker.import_paths)
+            with adapting(session, spec):
+                run_script(spec.command, worker.import_paths)
             worker.before_exit.append(atexit._run_exitfuncs)
             worker.capture.flush()
             complete_writes()

@@ -39,6 +39,7 @@ class OutputFiles:
         self.listing = Listing("", {})  # the same on all members
         self.publisher = Publisher(job, channel, stamp)
         self.moment = -1  # of the script, as an artifact's `since` counts
+        self.outputs_appear_in_time = False  # in a replay, as working files do
         self._folder = ScriptFolders(folder, working, self._warn)
         self._followers = FollowersFiles(self._folder, group)
         self._before_first_call: set[str] = set()
@@ -119,7 +120,7 @@ class OutputFiles:
         due = {
             n: it
             for n, it in self.listing.artifacts.items()
-            if not n.startswith(WORKING) or it.since <= until
+            if not self._appears_in_time(n) or it.since <= until
         }
         self._folder.restore(
             {name: it for name, it in due.items() if name not in left},
@@ -130,6 +131,9 @@ class OutputFiles:
         as_before = {name: it for name, it in self._scanned.items() if name in kept}
         self._scanned = {n: it for n, it in self._folder.scan().items() if n not in kept}
         self._scanned |= as_before
+
+    def _appears_in_time(self, name: str) -> bool:
+        return self.outputs_appear_in_time or name.startswith(WORKING)
 
     def take_over(self) -> None:
         if not self._leading:
@@ -214,7 +218,7 @@ class OutputFiles:
                 with self._folder.reading(name, file) as (source, hashed):
                     blobs[name] = self._blobs.add(source)
                     hashed(blobs[name].artifact.sha256)
-            if blobs[name] is not old and name.startswith(WORKING):
+            if blobs[name] is not old and self._appears_in_time(name):
                 since = old.artifact.since if old else self.moment
                 blobs[name].artifact = blobs[name].artifact.model_copy(update={"since": since})
             return blobs[name].artifact

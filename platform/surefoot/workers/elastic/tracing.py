@@ -14,7 +14,7 @@ from surefoot.protocol import messages as m
 from surefoot.training.nested import checksum
 from surefoot.training.session import OpenLoop
 from surefoot.training.state.training_state import TrainingState
-from surefoot.training.variables.namespaces import Globals, call_site, script_namespaces
+from surefoot.training.variables.namespaces import Globals, call_site, package_of, script_namespaces
 from surefoot.training.variables.scanner import describe
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
@@ -33,8 +33,9 @@ class Tracing:
         """Replayed or not."""
         self._runs[call_site()] += 1
 
-    def cuts_short(self, loop: OpenLoop) -> bool:
-        cut = self._state.position.loop_steps >= _STEPS[min(self._runs[loop.site], len(_STEPS)) - 1]
+    def cuts_short(self, loop: OpenLoop, ahead: int) -> bool:
+        most = _STEPS[min(self._runs[loop.site], len(_STEPS)) - 1]
+        cut = self._state.position.loop_steps + ahead >= most
         if cut and self._last is not None and self._last.step == self._state.position.step:
             self._channel.send(replace(self._last, cut_short=True))
         return cut
@@ -44,7 +45,7 @@ class Tracing:
         position, tracked = self._state.position, self._state.tracked
         leaves = dict[str, Any](tracked.weights())
         for name, thing in tracked.objects.items():
-            if not isinstance(thing, nn.Module):
+            if not (isinstance(thing, nn.Module) or package_of(thing.__module__) == "surefoot"):
                 leaves.update(_leaves(name, thing.state_dict()))
         sums = {name: checksum(value) for name, value in leaves.items()}
         self._last = m.Trace(position.step, sums, loop.site, loop.line, position.call)

@@ -74,6 +74,8 @@ class WorkerSession(Session):
         strategy, stamp = self.strategy, stamper(launch.attempt, channel)
         self.state.variables.folder = str(working.parent)
         self.files = files = OutputFiles(config.output_dir, working, job, group, channel, stamp)
+        # Such a script resumes from what it finds there, which a replay must not.
+        files.outputs_appear_in_time = launch.spec.kind == "trainer"
         self.leader = Leader(group, channel, files, self.state)
         self.checkpointer = checkpointer = Checkpointer(
             launch.spec.checkpoint, strategy, files, job, channel, stamp
@@ -281,8 +283,8 @@ class WorkerSession(Session):
         if self.tracing and self.loop and group.rank == 0:
             self.tracing.after_step(self.loop)
 
-    def cuts_short(self, loop: OpenLoop) -> bool:
-        return self.tracing is not None and self.tracing.cuts_short(loop)
+    def cuts_short(self, loop: OpenLoop, ahead: int = 0) -> bool:
+        return self.tracing is not None and self.tracing.cuts_short(loop, ahead)
 
     def end_loop(self, loop: OpenLoop) -> None:
         # A loop also ends when its body raises, so its end is announced only after a round.
@@ -311,6 +313,24 @@ class WorkerSession(Session):
 
     def _on_script_thread(self) -> bool:
         return (os.getpid(), threading.current_thread()) == self._script_thread
+
+    @property
+    def leading(self) -> bool:
+        return self.leader.leading and not self.spot_checks.leaving
+
+    @property
+    def alone(self) -> bool:
+        return not self.live or self.group.size == 1 or self.spot_checks.leaving
+
+    def end_leaders_block(self) -> None:
+        if self._on_script_thread() and not self.in_round:
+            following = self.leader.following_a_block
+            self.leader.end_block()
+            if following:
+                self.restore_files()
+
+    def restore_files(self) -> None:
+        self.files.restore(keep_newer=False)
 
     def is_leader(self, line: str) -> bool:
         in_step = self.loop is not None
