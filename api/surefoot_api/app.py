@@ -18,7 +18,9 @@ from surefoot_api.routes import (
     cluster,
     exports,
     files,
+    inspection,
     jobs,
+    media,
     records,
     sign_in,
     sweeps,
@@ -75,7 +77,19 @@ def create_app(settings: ServerSettings) -> FastAPI:
 
     # `Guard` checks the token. This dependency only tells the API docs to ask for one.
     api = APIRouter(prefix=PREFIX, dependencies=[Depends(HTTPBearer(auto_error=False))])
-    for module in (jobs, records, charts, exports, files, sweeps, cluster, tokens, sign_in):
+    for module in (
+        jobs,
+        inspection,
+        records,
+        media,
+        charts,
+        exports,
+        files,
+        sweeps,
+        cluster,
+        tokens,
+        sign_in,
+    ):
         api.include_router(module.router)
     app.include_router(api)
     for router in (cluster.probes, monitoring.router, pages.router):

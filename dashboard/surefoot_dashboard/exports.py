@@ -1,7 +1,9 @@
 """A job's metrics and spec in the forms that other tools read."""
 
 import io
+import json
 import re
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +11,7 @@ import yaml
 
 from surefoot.jobs.parsing import MAX_SPEC_BYTES, dump_spec
 from surefoot.jobs.spec import JobSpec
+from surefoot.protocol.reports import MediaItem
 from surefoot.store.metrics import Series
 
 Named = Iterable[tuple[str, Series]]
@@ -31,7 +34,7 @@ def _text_cell(text: str) -> str:
     return '"' + defused.replace('"', '""') + '"'
 
 
-def metrics_tfevents(found: Named, began: float) -> Iterator[bytes]:
+def metrics_tfevents(found: Named, media: Iterable[MediaItem], began: float) -> Iterator[bytes]:
     """A TensorBoard event file, in chunks."""
     # Imported here, so that the server and the command line start without it.
     from tensorboard.compat.proto.event_pb2 import Event
@@ -49,6 +52,23 @@ def metrics_tfevents(found: Named, began: float) -> Iterator[bytes]:
             Event(wall_time=t, step=s, summary={"value": [{"tag": name, "simple_value": v}]})
             for s, v, t in chunk[["step", "value", "time"]].tolist()
         )
+    for item in media:
+        value = {"tag": item.name, **_summary_of(item)}
+        yield records([Event(wall_time=item.time, step=item.step, summary={"value": [value]})])
+
+
+def _summary_of(item: MediaItem) -> dict[str, Any]:
+    if item.kind == "text":
+        tensor = {"dtype": "DT_STRING", "string_val": [item.data]}
+        return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+    if item.kind == "image":
+        width, height = struct.unpack_from(">II", item.data, 16)  # of a PNG's header
+        return {"image": {"width": width, "height": height, "encoded_image_string": item.data}}
+    found = json.loads(item.data)
+    edges, counts = found["edges"], found["counts"]
+    sums = {"num": sum(counts), "sum": found["sum"], "sum_squares": found["sum_of_squares"]}
+    buckets = {"bucket_limit": edges[1:], "bucket": counts}
+    return {"histo": {"min": edges[0], "max": edges[-1], **sums, **buckets}}
 
 
 def _chunks(found: Named) -> Named:

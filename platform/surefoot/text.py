@@ -1,6 +1,17 @@
 """Text from file names and user input, made safe to store and send."""
 
+import re
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
 
 def valid_unicode(text: str) -> str:
     """With "?" for each lone surrogate, which is how Python reads bytes that are not UTF-8."""
     return text.encode(errors="replace").decode()
+
+
+def last_printed(output: str) -> str:
+    """A sentence with the end of a script's output, for a reason of one line."""
+    lines = [line for line in _COLOUR.sub("", output).splitlines() if line.strip()]
+    words = " | ".join(" ".join(line.split()) for line in lines[-3:])
+    return f" It last printed: {'...' * (len(words) > 600)}{words[-600:]}" if words else ""

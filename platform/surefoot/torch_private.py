@@ -209,3 +209,7 @@ def watching_cross_entropy(watcher: MeanWatcher) -> Iterator[None]:
         _watchers.remove(watcher)
         if not _watchers:
             vars(torch._C._nn).update(_LOSSES)
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)

@@ -4,8 +4,8 @@ import pytest
 
 from surefoot.checkpoints import catalog
 from surefoot.training.cache import cache_folder
-from surefoot.workers.elastic import script_folders
-from surefoot.workers.elastic.script_folders import ScriptFolders
+from surefoot.workers import script_folders
+from surefoot.workers.script_folders import WorkingFolder
 from tests.support.cases import REGRESSION, script, upset
 from tests.support.jobs import run
 
@@ -112,7 +112,7 @@ def test_a_download_in_the_set_up_and_what_is_past_the_limit_are_left_out(tmp_pa
     warnings, working = [], tmp_path / "code"
     (working / "data").mkdir(parents=True)
     (working / "frames").mkdir()
-    folders = ScriptFolders(tmp_path / "output", working, warnings.append)
+    folders = WorkingFolder(working, warnings.append)
     (working / "data" / "corpus").write_bytes(bytes(50))
     (working / "settings").write_bytes(bytes(5))
     folders.end_setup()

@@ -64,21 +64,25 @@ def shape_of(spec: JobSpec) -> Shape:
 
 
 def job_to_schedule(job: OpenJob, history: History, *, stopping: bool) -> model.Job:
-    row, active = job.row, job.row.state in ACTIVE
+    row, active, shape = job.row, job.row.state in ACTIVE, shape_of(job.row.spec)
+    if row.spec.workers_per_node:
+        shape = shape.in_groups_of(row.spec.workers_per_node)
+    each, held = shape.workers, Counter(worker.node for worker in row.workers)
+    training = Counter(worker.node for worker in row.workers if worker.state == "training")
     return model.Job(
         id=row.id,
         name=row.name,
         owner=row.owner,
-        shape=shape_of(row.spec),
-        min=row.spec.workers.min,
-        max=row.spec.workers.max,
+        shape=shape,
+        min=row.spec.workers.min // each,
+        max=row.spec.workers.max // each,
         priority=row.priority,
         status=("stopping" if stopping else "started") if active else "queued",
         queued_at=row.queued_at,
         since=max(job.notes.since, row.queued_at),
-        assigned=job.notes.nodes if active else {},
-        held=Counter(worker.node for worker in row.workers),
-        training=Counter(worker.node for worker in row.workers if worker.state == "training"),
+        assigned={node: n // each for node, n in job.notes.nodes.items()} if active else {},
+        held={node: -(-n // each) for node, n in held.items()},
+        training={node: n // each for node, n in training.items()},
         useful=row.useful_workers,
         timing=history.stopwatch.follow(row.latest, row.useful_workers, row.seconds_run),
         avoid=history.avoid if active else {},
@@ -181,9 +185,8 @@ def cluster_view(
         if allocation.demand:
             shape = shape_of(row.spec)
             each = {"cpus": shape.cpus, "gpus": shape.gpus}
-            demand.append(
-                {"job_id": job_id, "job_name": row.name, "workers": allocation.demand, **each}
-            )
+            asked = allocation.demand * (row.spec.workers_per_node or 1)
+            demand.append({"job_id": job_id, "job_name": row.name, "workers": asked, **each})
     in_order = sorted(nodes, key=lambda node: (not node.head, node.hostname, node.id))
     return ClusterView(
         time=datetime.fromtimestamp(now, UTC),

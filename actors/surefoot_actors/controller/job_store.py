@@ -63,7 +63,13 @@ class JobStore:
                 columns = {"attempt": attempt, "acked": 0, "notes": notes.column()}
                 change_state(connection, job_id, State.STARTING, f"Given {where}", **columns)
                 launch = Launch(
-                    job_id, attempt, job.row.spec, settings.storage_url, settings.cache_dir, secrets
+                    job_id,
+                    attempt,
+                    job.row.spec,
+                    settings.storage_url,
+                    settings.cache_dir,
+                    secrets,
+                    step=job.row.step,
                 )
                 if notes.lost_at is not None:
                     launch = replace(launch, lost=(max(0, now - notes.lost_at), job.row.step))

@@ -225,7 +225,13 @@ class Controller:
                 stop = halted.stop if halted else None
                 least = job.row.spec.workers.min
                 orders = Orders(
-                    nodes, job.row.acked, stop, draining, unreachable=silent, least=least
+                    nodes,
+                    job.row.acked,
+                    stop,
+                    draining,
+                    unreachable=silent,
+                    least=least,
+                    requests=job.requests,
                 )
                 pause = min(pause, handle.send(orders, interval))
         return pause

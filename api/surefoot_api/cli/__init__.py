@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from surefoot_api.cli import (
+    debug,
     demo,
     doctor,
     files,
@@ -53,6 +54,8 @@ _VERBS: dict[str, list[Callable[..., None]]] = {
         inspect.logs,
         inspect.events,
         inspect.metrics,
+        debug.stack,
+        debug.profile,
         submit.wait,
         inspect.cluster,
         inspect.dashboard,

@@ -1,5 +1,6 @@
 """The commands for a job's files."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -51,8 +52,8 @@ def export(
         typer.Option("--output", "-o", help="Default: ID.csv, or the folder runs/ID."),
     ] = None,
 ) -> None:
-    """Save a job's metrics as CSV, or for TensorBoard."""
-    with connect() as client:
+    """Save a job's metrics as CSV, or for TensorBoard with its images, text and histograms."""
+    with connect() as client, output.noting(logging.getLogger("surefoot.client")):
         found = client.job(job)
         name = Path(found["id"]).name
         path = path or Path(f"{name}.csv" if format == "csv" else f"runs/{name}")

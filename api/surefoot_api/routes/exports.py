@@ -7,6 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query
 from fastapi.responses import StreamingResponse
 
+from surefoot.protocol.reports import MediaItem
+from surefoot.store.media import list_media, read_media
 from surefoot.store.metrics import SYSTEM_PREFIX, metric_names, read_series
 from surefoot.store.records import read_logs
 from surefoot_api.auth import Caller
@@ -16,6 +18,8 @@ from surefoot_api.service import AnyJob, Served
 from surefoot_dashboard import exports
 
 router = APIRouter(tags=["Export"])
+
+Names = Annotated[tuple[str, ...], Query(max_length=1000)]
 
 
 def _file(media_type: str) -> dict[str, Any]:
@@ -30,7 +34,7 @@ def _attachment(chunks: Iterable[bytes], filename: str, media_type: str) -> Stre
 def _chosen_series(
     job: AnyJob,
     service: Served,
-    name: Annotated[tuple[str, ...], Query(max_length=1000)] = (),
+    name: Names = (),
     system: System = False,
 ) -> exports.Named:
     with service.database.read() as connection:
@@ -56,10 +60,23 @@ def export_csv(job: AnyJob, series: Chosen) -> StreamingResponse:
 
 
 @router.get("/jobs/{id}/export/metrics.tfevents", **_file("application/octet-stream"))
-def export_tensorboard(job: AnyJob, series: Chosen) -> StreamingResponse:
-    """Every point, as an event file. Put it in a folder under TensorBoard's `--logdir`."""
+def export_tensorboard(
+    job: AnyJob, service: Served, series: Chosen, name: Names = ()
+) -> StreamingResponse:
+    """Every point, image, text and histogram, as a file for a folder under `--logdir`."""
+
+    def items() -> Iterator[MediaItem]:
+        with service.database.read() as connection:
+            stored = list_media(connection, job.id)
+        for each, rows in stored.items():
+            for row in rows if each in name or not name else ():
+                with service.database.read() as connection:
+                    item = read_media(connection, job.id, each, row.step)
+                if item is not None:
+                    yield item
+
     filename = f"events.out.tfevents.{job.created_at:.0f}.{job.id}"
-    chunks = exports.metrics_tfevents(series, job.created_at)
+    chunks = exports.metrics_tfevents(series, items(), job.created_at)
     return _attachment(chunks, filename, "application/octet-stream")
 
 

@@ -1,7 +1,6 @@
 """Adapts each framework as the script imports it, since it may first set variables for it."""
 
 import io
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,7 +31,6 @@ def adapting(session: Session, spec: JobSpec) -> Iterator[None]:
         return
     job = Job(session, spec.trainer.devices if spec.trainer else None)
     session.config.output_dir.mkdir(parents=True, exist_ok=True)
-    os.environ["SUREFOOT_CHECKPOINT_DIR"] = str(session.config.output_dir)
     sys.meta_path.insert(0, _Finder(job))
     for name in _PATCHES.keys() & sys.modules.keys():
         _PATCHES[name](sys.modules[name], job)

@@ -70,6 +70,7 @@ class Artifact(StoredFile, frozen=True):
 
 Artifacts = dict[str, Artifact]  # by path within `run.output_dir`
 WORKING = "./"  # before a path, in all but artifacts.json: it is within the working folder
+_APART = "working-folder"
 ARTIFACTS = TypeAdapter(Artifacts)
 
 
@@ -227,7 +228,7 @@ def write_artifacts(job: Storage, artifacts: Artifacts) -> None:
     working = {p.removeprefix(WORKING): it for p, it in artifacts.items() if p not in shown}
     folders = {parent.as_posix() for path in shown for parent in PurePosixPath(path).parents}
     taken, tops = folders | shown.keys(), {path.partition("/")[0] for path in shown}
-    apart = "working-folder"
+    apart = _APART
     while apart in tops:
         apart += "_"
     for path, artifact in working.items():
@@ -236,6 +237,17 @@ def write_artifacts(job: Storage, artifacts: Artifacts) -> None:
         )
         shown[f"{apart}/{path}" if clash else path] = artifact
     job.write("artifacts.json", ARTIFACTS.dump_json(shown))
+
+
+def as_published(shown: Artifacts) -> Artifacts:
+    """What `write_artifacts` was given, if each working file has a `since`."""
+    found = {path: it for path, it in shown.items() if it.since < 0}
+    tops = {path.partition("/")[0] for path in found}
+    for path in shown.keys() - found.keys():
+        top, _, rest = path.partition("/")
+        moved = top.rstrip("_") == _APART and rest.partition("/")[0] in tops
+        found[WORKING + (rest if moved else path)] = shown[path]
+    return found
 
 
 def list_artifacts(job: Storage) -> Artifacts:

@@ -1,12 +1,14 @@
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import httpx2
 
-from surefoot.client import downloads
+from surefoot.client import downloads, functions, inspection, notebook
 from surefoot.client.connection import Connection, Json, Outage, segment
 from surefoot.client.errors import ClientError, Unreachable
 from surefoot.client.sweeps import SweepMethods, only_match
@@ -18,6 +20,12 @@ JobRef = str | Mapping[str, Any]  # an id, a name, an id prefix, or a job that a
 
 _POLL_SECONDS = 0.25
 _MAX_PAGE = 1000
+_NO_POINTS = (
+    "The export has no points: the job has logged %s. A script logs with step.log or run.log, "
+    "or under kind: torchrun to TensorBoard files in its working folder."
+)
+
+log = logging.getLogger(__name__)
 
 
 class Client(SweepMethods):
@@ -52,24 +60,39 @@ class Client(SweepMethods):
 
     def submit(
         self,
-        spec: SpecLike,
+        spec: SpecLike | Callable[[], object],
         code: PathLike | None = None,
         overrides: Overrides = (),
         *,
         secrets: Mapping[str, str] | None = None,
         idempotency_key: str | None = None,
+        **keys: Any,
     ) -> Json:
         """`code` is a folder, a .zip or a .py; by default the spec's folder, or the current one.
 
-        A secret that `secrets` does not hold is taken from the environment.
+        A secret that `secrets` does not hold is taken from the environment. In place of a spec it
+        takes a function to run, with the spec's `keys` as keywords.
         """
+        if callable(spec):
+            keys["secrets"] = list(secrets or ())
+            with functions.packed(self._connection, spec, code, keys) as (described, archive):
+                return self.submit(
+                    described, archive, overrides, secrets=secrets, idempotency_key=idempotency_key
+                )
+        if keys:
+            raise TypeError(f"submit() takes {min(keys)!r} only with a function; use overrides")
         parsed, code = read_spec(spec, code, overrides)
         if parsed.search:
             raise ClientError("The spec has a search section, so it is a sweep: use submit_sweep.")
-        return upload(self._connection, "/jobs", parsed, code, secrets, idempotency_key)
+        return self._shown(
+            upload(self._connection, "/jobs", parsed, code, secrets, idempotency_key)
+        )
 
     def job(self, job: JobRef) -> Json:
-        return self._connection.call("GET", self._route(job))
+        return self._shown(self._connection.call("GET", self._route(job)))
+
+    def _shown(self, job: Json) -> Json:
+        return notebook.shown(job, partial(Connection, self.url, self.token))
 
     def jobs(
         self,
@@ -96,7 +119,7 @@ class Client(SweepMethods):
                 state = f"{current['state']} after {timeout:g} s: {current['reason']}"
                 raise TimeoutError(f"Job {current['id']} is still {state}")
             current = news
-        return current
+        return self._shown(current)
 
     def update(self, job: JobRef, **changes: Any) -> Json:
         """Change `workers`, `priority` or `resources`."""
@@ -116,6 +139,23 @@ class Client(SweepMethods):
 
     def delete(self, job: JobRef) -> None:
         self._connection.call("DELETE", self._route(job))
+
+    def stack(self, job: JobRef, timeout: float = 30) -> dict[str, str | None]:
+        """By worker, the Python stacks of its processes; None if it gave no answer."""
+        answers = inspection.ask(self._connection, self._route(self.job(job)), "stack", {}, timeout)
+        return {worker: it["data"]["stack"] if it else None for worker, it in answers.items()}
+
+    def profile(self, job: JobRef, steps: int = 5, timeout: float = 600) -> dict[str, str | None]:
+        """By worker, the artifact with its trace of the next steps; None if it took none."""
+        route = self._route(self.job(job))
+        answers = inspection.ask(self._connection, route, "profile", {"steps": steps}, timeout)
+        paths: dict[str, Any] = {
+            name: it and it["data"].get("path") for name, it in answers.items()
+        }
+        stored = inspection.await_artifacts(
+            self._connection, route, set(paths.values()) - {None}, timeout
+        )
+        return {worker: path if path in stored else None for worker, path in paths.items()}
 
     def logs(
         self,
@@ -181,7 +221,17 @@ class Client(SweepMethods):
         if format == "tensorboard":
             target, ending = target / f"events.out.tfevents.{segment(job['id'])}", "tfevents"
         route = f"{self._route(job)}/export/metrics.{ending}"
+        if not self._has_points(job, names, system, media=format == "tensorboard"):
+            log.warning(_NO_POINTS, "none of those metrics" if names else "no metrics")
         return downloads.save(self._connection, route, target, {"name": names, "system": system})
+
+    def _has_points(self, job: Json, names: str | Sequence[str], system: bool, media: bool) -> bool:
+        route, call = self._route(job), self._connection.call
+        found = call("GET", f"{route}/metrics/names")["items"]
+        found += [it["name"] for it in call("GET", f"{route}/media")["items"]] if media else []
+        if names:
+            return not set(found).isdisjoint([names] if isinstance(names, str) else names)
+        return any(system or not name.startswith("sys/") for name in found)
 
     def checkpoints(self, job: JobRef) -> list[Json]:
         return list(self._connection.pages(f"{self._route(job)}/checkpoints"))

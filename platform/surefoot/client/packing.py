@@ -16,7 +16,7 @@ _ADVICE = "List data and weights in .gitignore or .surefootignore."
 
 
 def pack(
-    folder: Path, entrypoint: Entrypoint, target: IO[bytes], limits: Mapping[str, int]
+    folder: Path, entrypoint: Entrypoint | None, target: IO[bytes], limits: Mapping[str, int]
 ) -> Selection:
     """`limits` are the server's, so that a folder full of data is refused before it is read."""
     chosen = select(folder, limits["max_files"])
@@ -27,7 +27,8 @@ def pack(
         )
     if chosen.size > limits["max_unpacked_bytes"]:
         raise _too_large(f"{chosen.folder} holds", limits["max_unpacked_bytes"], chosen)
-    check_entrypoint(chosen, entrypoint)
+    if entrypoint is not None:
+        check_entrypoint(chosen, entrypoint)
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
         packed.comment = LeftOut(chosen.reasons()).as_comment()
         for name, (path, _) in chosen.files.items():

@@ -65,10 +65,12 @@ def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
     kind = spec.get("kind")
     if key == "trainer":
         return None if kind in (None, "trainer") else "is for kind: trainer"
-    if key == "start_from":
-        whole = kind == "trainer" and value.only is None
+    if key == "workers_per_node":
+        return _uneven(value, spec["workers"], kind) if "workers" in spec else None
+    if key == "start_from" and kind == "trainer":
+        whole = value.only is None
         return f"with kind: trainer, write {{job: {value.job}, only: model}}" if whole else None
-    if kind == "torchrun":
+    if kind == "torchrun" and key != "search":
         return "needs the Surefoot library, so it cannot be used with kind: torchrun"
     if kind == "trainer" and key in ("scaling", "sync"):
         return "changes the script's arithmetic, so it cannot be used with kind: trainer"
@@ -76,4 +78,12 @@ def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
         return "makes the result depend on the number of workers, so it cannot be used with exact"
     if key == "sync" and spec.get("scaling"):
         return "never computes the whole batch's gradient, so it cannot be used with scaling"
+    return None
+
+
+def _uneven(per_node: int, workers: Any, kind: str | None) -> str | None:
+    if kind not in (None, "torchrun"):
+        return "is for kind: torchrun; other kinds train on any spread of workers"
+    if workers.min % per_node or workers.max % per_node:
+        return f"is {per_node}, so workers must be multiples of that, and not {workers}"
     return None

@@ -7,18 +7,27 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from surefoot.credentials import MASK, passwords_in
-from surefoot.jobs import document, entrypoint
+from surefoot.jobs import arguments, document, entrypoint
 from surefoot.jobs.document import MAX_SPEC_BYTES
 from surefoot.jobs.methods import Scaling, Sync
 from surefoot.jobs.overrides import Overrides, apply
-from surefoot.jobs.search import EarlyStopping, Range, Search
+from surefoot.jobs.search import EarlyStopping, Range, Search, with_values
 from surefoot.jobs.section import Section
-from surefoot.jobs.spec import CheckpointPolicy, JobSpec, KeepBest, Resources, StartFrom, Workers
+from surefoot.jobs.spec import (
+    CheckpointPolicy,
+    JobSpec,
+    KeepBest,
+    Resources,
+    StartFrom,
+    TrainerSettings,
+    Workers,
+)
 from surefoot.text import valid_unicode
 
 _MAX_PROBLEMS = 20
 _SECTIONS: dict[document.Path, type[Section]] = {
     (): JobSpec,
+    ("trainer",): TrainerSettings,
     ("workers",): Workers,
     ("resources",): Resources,
     ("start_from",): StartFrom,
@@ -69,10 +78,21 @@ def validate_spec(data: Mapping[str, Any], overrides: Overrides = ()) -> JobSpec
     spec = revalidate(data)
     try:
         entrypoint.check(spec.entrypoint)
+        _check_references(spec)
     except ValueError as error:
         raise SpecError(Problem("entrypoint", str(error))) from None
     _refuse_masks(spec)
     return spec
+
+
+def _check_references(spec: JobSpec) -> None:
+    searched = spec.search.model_dump()["params"] if spec.search else {}
+    known = with_values(spec.params, searched)
+    for name in arguments.params_in(spec.command.arguments):
+        try:
+            arguments.value_of(known, name)
+        except KeyError:
+            raise ValueError(f"uses ${{params.{name}}}, but params has no {name}") from None
 
 
 def revalidate(data: Mapping[str, Any]) -> JobSpec:

@@ -148,6 +148,7 @@ class JobSpec(Section):
     kind: Literal["surefoot", "trainer", "torchrun"] = "surefoot"
     trainer: TrainerSettings | None = None
     workers: Workers = Workers()
+    workers_per_node: WorkerCount | None = None
     resources: Resources = Resources()
     params: Params = Field(default={})
     env: dict[Variable, Text] = Field(default={})
@@ -197,7 +198,16 @@ class JobSpec(Section):
             raise ValueError(f"{', '.join(both)} is also under env; keep one of the two")
         return list(dict.fromkeys(names))
 
-    @field_validator("trainer", "start_from", "exact", "scaling", "sync", "compress", "search")
+    @field_validator(
+        "trainer",
+        "workers_per_node",
+        "start_from",
+        "exact",
+        "scaling",
+        "sync",
+        "compress",
+        "search",
+    )
     @classmethod
     def _fits_the_keys_above(cls, value: Any, info: Any) -> Any:
         if why := conflict(info.field_name, value, info.data):

@@ -35,7 +35,7 @@ def run_alone(spec: JobSpec, code: Path, output: Path) -> int:
     try:
         with hosting(session):
             with adapting(session, spec):
-                run_script(spec.command, import_paths)
+                run_script(spec, import_paths, output)
             session.close_loop()
             require_finite_weights(session.state)
     except Exception as error:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from surefoot.checkpoints.catalog import Artifacts, Manifest
-from surefoot.protocol.reports import Record
+from surefoot.protocol.reports import Record, Request
 
 Activity = Literal["script", "data", "compute", "waiting", "communication", "parked"]
 Blame = Literal["script", "node", "storage", "gpu"]
@@ -220,6 +220,16 @@ class CheckLinks:
 
 
 @dataclass(frozen=True)
+class TakeStack:
+    request: Request
+
+
+@dataclass(frozen=True)
+class TakeProfile:
+    request: Request
+
+
+@dataclass(frozen=True)
 class Leave:
     pass
 
@@ -262,10 +272,13 @@ class Published:
 
 # For `kind: torchrun`: each order, and then its answer.
 
+# The variable that names a folder which a rank shares with its worker, and the files in it.
+RANK_FOLDER, RANK_LINES, PROFILE_REQUEST = "SUREFOOT_RANK_FOLDER", "lines", "profile-request"
+
 
 @dataclass(frozen=True)
 class Prepare:
-    """Fill SUREFOOT_CHECKPOINT_DIR, and find a free port."""
+    """Fill the script's folders, and find a free port."""
 
     generation: int
 
@@ -283,6 +296,30 @@ class Spawn:
 
     generation: int
     env: dict[str, str]
+    step: int = 0  # of the first `run.log` that names none
+
+
+@dataclass(frozen=True)
+class Logged:
+    """The steps of what the script has logged since the last such message."""
+
+    generation: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Still:
+    generation: int
+    stacks: str | None  # None once it has moved again
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """Passed on to rank 0's worker, which publishes it."""
+
+    path: str
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -308,7 +345,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Collect:
-    """Publish SUREFOOT_CHECKPOINT_DIR."""
+    """Publish the script's folders."""
 
     generation: int
 
@@ -346,6 +383,8 @@ Message = (
     | Park
     | Save
     | CheckLinks
+    | TakeStack
+    | TakeProfile
     | Leave
     | Keys
     | Entry
@@ -354,6 +393,9 @@ Message = (
     | Prepare
     | Prepared
     | Spawn
+    | Logged
+    | Still
+    | Profiled
     | Terminate
     | Exited
     | Collect

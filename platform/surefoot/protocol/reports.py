@@ -34,11 +34,21 @@ class Launch:
     breakpoints: tuple[int, ...] = ()  # steps to wait before, until `Orders.released` reaches them
     # If the last supervisor was lost: how many seconds ago, and after how many steps.
     lost: tuple[float, int] | None = None
+    step: int = 0  # as the last attempt reported it
 
     def masker(self) -> Callable[[str], str]:
         """Hides every credential that the job's processes are given on this node."""
         inherited = credentials.in_environment({**os.environ, **self.worker_env})
         return credentials.masker([*self.secrets.values(), *self.spec.credentials, *inherited])
+
+
+@dataclass(frozen=True)
+class Request:
+    """A user's. Each worker answers with an event of the kind `what`."""
+
+    number: int  # a later one's is higher
+    what: Literal["stack", "profile"]
+    steps: int = 0  # to profile
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,7 @@ class Orders:
         frozenset()
     )  # nodes that have not answered the controller just now
     least: int = 1  # the job's `workers.min`, which may have changed since its launch
+    requests: tuple[Request, ...] = ()  # the latest, answered or not
 
 
 @dataclass(frozen=True)
@@ -97,6 +108,17 @@ class MetricPoint:
 
 
 @dataclass(frozen=True)
+class MediaItem:
+    """Text, an image or a histogram, as `surefoot.media` encodes it. Replaced as a point is."""
+
+    time: float
+    name: str
+    step: int
+    kind: str
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Event:
     """Something that happened to a job. `message` is a whole sentence.
 
@@ -109,7 +131,10 @@ class Event:
     | drain | node |
     | partition, partition_healed | nodes |
     | resized | workers, seconds |
-    | recovered | seconds, steps_redone |
+    | recovered | seconds, steps_redone (None if a torchrun script's is unknown) |
+    | stack | request, stack |
+    | profile | request, and path if it took one |
+    | params_unread | names |
     | resumed | checkpoint |
     | checkpoint | name, bytes, seconds |
     | packages | versions |
@@ -124,7 +149,7 @@ class Event:
     data: dict[str, Any] = field(default_factory=dict)
 
 
-Record = LogLine | MetricPoint | Event
+Record = LogLine | MetricPoint | MediaItem | Event
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.scheduling.model import Shape
 from surefoot.scheduling.plan import Claim, Plan
 from surefoot.scheduling.pool import Pool, pack
 from surefoot.scheduling.reclaim import shrink_for
@@ -79,7 +78,7 @@ def ask_for_more(plan: Plan) -> None:
     for claim, size in _fair_sizes(plan, plan.future, wanting).items():
         if size > wanting[claim]:
             claim.demand += size - wanting[claim]
-            room = plan.free.room(claim.shape, claim.barred)
+            room = plan.free.room(claim.shape, claim.closed)
             claim.keep = frozenset(node for node, _ in pack(room, idle[claim]))
 
 
@@ -98,7 +97,7 @@ def is_settling(plan: Plan, claim: Claim) -> bool:
 
 
 def _room(plan: Plan, claim: Claim) -> int:
-    return plan.free.total(claim.shape, claim.barred)
+    return plan.free.total(claim.shape, claim.closed)
 
 
 def _may_grow(plan: Plan, claim: Claim) -> bool:
@@ -182,7 +181,7 @@ def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Cla
     Ties go to the job that has the workers already. Neither the plan nor the pool is changed.
     """
     sizes = dict(floors)
-    take = _first_fit(pool, skip_barred=pool is not plan.future)
+    take = _first_fit(pool, None if pool is plan.future else floors)
     share = Counter(plan.share)
     for claim, size in sizes.items():
         share[claim.job.owner] += (size - claim.size) * claim.cost
@@ -220,15 +219,20 @@ def _fair_sizes(plan: Plan, pool: Pool, floors: Mapping[Claim, int]) -> dict[Cla
     return sizes
 
 
-def _first_fit(pool: Pool, *, skip_barred: bool) -> Callable[[Claim, int], bool]:
-    """Returns `take(claim, workers)`, which reserves all or none of them in a copy of the pool."""
+def _first_fit(pool: Pool, floors: Mapping[Claim, int] | None) -> Callable[[Claim, int], bool]:
+    """Returns `take(claim, workers)`, which reserves all or none of them in a copy of the pool.
+
+    `floors` are the workers that each job has outside that room; None for nodes yet to come.
+    """
     cpu_units, gpus = pool.cpu_units.tolist(), pool.gpus.tolist()
-    open_nodes: dict[tuple[Shape, frozenset[int]], list[int]] = {}
+    open_nodes: dict[object, list[int]] = {}
 
     def take(claim: Claim, workers: int) -> bool:
-        shape, key = claim.shape, (claim.shape, claim.barred if skip_barred else frozenset())
-        if key not in open_nodes:
-            open_nodes[key] = np.flatnonzero(pool.room(*key))[::-1].tolist()
+        shape, closed = claim.shape, frozenset() if floors is None else claim.barred
+        if (key := claim if shape.per_node else (shape, closed)) not in open_nodes:
+            if shape.per_node and floors is not None:
+                closed = closed.union(sorted(claim.nodes)[claim.size - floors[claim] :])
+            open_nodes[key] = np.flatnonzero(pool.room(shape, closed))[::-1].tolist()
         nodes = open_nodes[key]
         taken: list[int] = []
         while nodes and len(taken) < workers:
@@ -236,7 +240,7 @@ def _first_fit(pool: Pool, *, skip_barred: bool) -> Callable[[Claim, int], bool]
             if cpu_units[node] >= shape.cpu_units and (not shape.gpus or gpus[node] >= shape.gpus):
                 cpu_units[node] -= shape.cpu_units
                 gpus[node] -= shape.gpus
-                taken.append(node)
+                taken.append(nodes.pop() if shape.per_node else node)
             else:
                 nodes.pop()
         if len(taken) == workers:

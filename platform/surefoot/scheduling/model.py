@@ -22,11 +22,15 @@ NOTHING = Amount()
 
 
 class Shape(NamedTuple):
-    """What one worker holds, and the labels that its node must have."""
+    """What one worker holds, and the labels that its node must have.
+
+    With `per_node`, the scheduler's "worker" is that many of the job's, and a node gets only one.
+    """
 
     cpu_units: int
     gpus: int
     labels: tuple[tuple[str, str], ...] = ()
+    per_node: int = 0
 
     @classmethod
     def of(
@@ -38,6 +42,14 @@ class Shape(NamedTuple):
     ) -> "Shape":
         wanted = {**(labels or {}), **({ACCELERATOR_LABEL: accelerator} if accelerator else {})}
         return cls(round(cpus * CPU), gpus, tuple(sorted(wanted.items())))
+
+    def in_groups_of(self, per_node: int) -> "Shape":
+        return Shape(self.cpu_units * per_node, self.gpus * per_node, self.labels, per_node)
+
+    @property
+    def workers(self) -> int:
+        """How many of the job's it stands for."""
+        return self.per_node or 1
 
     @property
     def cpus(self) -> float:
@@ -120,5 +132,5 @@ class Allocation:
     requeue: bool = False  # stop it with a checkpoint, and put it back in the queue
     promised: bool = False  # room is being made for it
     yielded: bool = False  # it gives workers to another job
-    demand: int = 0  # workers that the autoscaler should find new nodes for
+    demand: int = 0  # of its `Shape`, that the autoscaler should find new nodes for
     keep: frozenset[str] = frozenset()  # idle nodes that it waits to use, which must stay up

@@ -36,6 +36,11 @@ class Claim:
     keep: frozenset[int] = frozenset()
 
     @property
+    def closed(self) -> frozenset[int]:
+        """The nodes that can take no more of its workers, whatever room they have."""
+        return self.barred.union(self.nodes) if self.shape.per_node else self.barred
+
+    @property
     def spare(self) -> int:
         """Its workers above its `min`, which it can give to other jobs."""
         return self.size - self.arriving - self.job.min if self.admitted else 0
@@ -75,7 +80,8 @@ class Plan:
         return self._ceilings[shape]
 
     def may_use(self, claim: Claim, node: int) -> bool:
-        return node not in claim.barred and self.free.matches(claim.shape).item(node)
+        full = claim.shape.per_node and node in claim.nodes
+        return not full and node not in claim.barred and self.free.matches(claim.shape).item(node)
 
     def avoided(self, job: Job, *, lately: bool) -> frozenset[int]:
         after = self.now - self.policy.avoid_patience if lately else -float("inf")
@@ -111,7 +117,7 @@ class Plan:
             # A worker without a GPU would use up CPUs that a GPU's worker needs.
             for spare_the_gpus in (False,) if claim.shape.gpus else (True, False):
                 if claim.size < goal:
-                    room = pool.room(claim.shape, claim.barred)
+                    room = pool.room(claim.shape, claim.closed)
                     if spare_the_gpus:
                         room *= self.empty.gpus == 0
                     for node, count in pack(room, goal - claim.size):

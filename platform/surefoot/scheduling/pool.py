@@ -40,6 +40,8 @@ class Pool:
         if shape.gpus:
             np.minimum(room, self.gpus // shape.gpus, out=room)
         np.maximum(room, 0, out=room)
+        if shape.per_node:
+            np.minimum(room, 1, out=room)
         if shape.labels:
             room *= self.matches(shape)
         if barred:
@@ -54,7 +56,7 @@ class Pool:
         room = self.cpu_units.item(node) // shape.cpu_units
         if shape.gpus:
             room = min(room, self.gpus.item(node) // shape.gpus)
-        return max(room, 0)
+        return max(min(room, 1) if shape.per_node else room, 0)
 
     def take(self, shape: Shape, node: int, workers: int) -> None:
         self.cpu_units[node] -= workers * shape.cpu_units

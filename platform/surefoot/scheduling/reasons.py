@@ -11,14 +11,15 @@ def count(number: float, noun: str) -> str:
 
 def workers_of(number: int, shape: Shape) -> str:
     """Such as "4 workers of 1 A100 GPU and 2 CPUs on nodes with market=spot"."""
-    labels = dict(shape.labels)
-    text = count(shape.cpus, "CPU")
+    labels, each = dict(shape.labels), shape.workers
+    text = count(shape.cpus / each, "CPU")
     if shape.gpus:
         kind = labels.pop(ACCELERATOR_LABEL, "")
-        text = f"{count(shape.gpus, f'{kind} GPU'.strip())} and {text}"
+        text = f"{count(shape.gpus / each, f'{kind} GPU'.strip())} and {text}"
     if labels:
         text += " on nodes with " + ", ".join(f"{key}={value}" for key, value in labels.items())
-    return f"{count(number, 'worker')} of {text}"
+    together = f", {each} to a node" if shape.per_node else ""
+    return f"{count(number * each, 'worker')} of {text}{together}"
 
 
 def held_by_others(nodes: Sequence[Node]) -> str:
@@ -29,7 +30,11 @@ def held_by_others(nodes: Sequence[Node]) -> str:
 
 
 def never_fits(job: Job, ceiling: int) -> str:
-    most = f"holds at most {ceiling}" if ceiling else "has no node that fits one"
+    most = (
+        f"holds at most {ceiling * job.shape.workers}"
+        if ceiling
+        else f"has no node that fits {job.shape.per_node or 'one'}"
+    )
     return (
         f"Can never start on this cluster: it needs {workers_of(job.min, job.shape)}, and the "
         f"cluster {most}. Ask for less, or add nodes."
@@ -39,7 +44,7 @@ def never_fits(job: Job, ceiling: int) -> str:
 def nodes_were_lost(job: Job, ceiling: int) -> str:
     return (
         f"Waiting for nodes to come back: it needs {workers_of(job.min, job.shape)}, and without "
-        f"those that were lost a moment ago the cluster holds {ceiling}."
+        f"those that were lost a moment ago the cluster holds {ceiling * job.shape.workers}."
     )
 
 
@@ -47,11 +52,12 @@ def no_room(job: Job, room: int, ahead: int, others: str) -> str:
     queue = f" {count(ahead, 'job')} {'is' if ahead == 1 else 'are'} ahead of it." if ahead else ""
     return (
         f"Waiting for room: it needs {workers_of(job.min, job.shape)}, and there is room for "
-        f"{room}.{queue}{others}"
+        f"{room * job.shape.workers}.{queue}{others}"
     )
 
 
 def waiting_for_nodes(job: Job, here: int, demand: int, *, overdue: bool) -> str:
+    here, demand = here * job.shape.workers, demand * job.shape.workers
     late = " They are overdue: look at the autoscaler's log and the quota." if overdue else ""
     return (
         f"Waiting for nodes: it needs {workers_of(job.min, job.shape)}; there is room for {here}, "
@@ -62,7 +68,7 @@ def waiting_for_nodes(job: Job, here: int, demand: int, *, overdue: bool) -> str
 def waiting_for_leavers(job: Job, ready: int) -> str:
     return (
         f"Waiting for other workers to leave: it needs {workers_of(job.min, job.shape)}, and "
-        f"{ready} can start so far."
+        f"{ready * job.shape.workers} can start so far."
     )
 
 
@@ -80,7 +86,7 @@ def lost_its_room(job: Job) -> str:
 
 def has_all(job: Job, size: int) -> str:
     if job.useful is None or (job.useful >= job.max and size == job.max):
-        return f"It has the {count(size, 'worker')} it asked for."
+        return f"It has the {count(size * job.shape.workers, 'worker')} it asked for."
     batches = f"A step has {job.useful} micro-batch{'' if job.useful == 1 else 'es'}"
     if size > job.useful:
         return f"{batches}, so only {job.useful} of the {size} workers of its min can be busy."
@@ -92,6 +98,7 @@ def has_all(job: Job, size: int) -> str:
 
 
 def has_some(job: Job, size: int, want: int, why: str) -> str:
-    if size < job.min:
-        return f"It has room for {size} of the {count(job.min, 'worker')} of its min: {why}."
+    size, want, least = (number * job.shape.workers for number in (size, want, job.min))
+    if size < least:
+        return f"It has room for {size} of the {count(least, 'worker')} of its min: {why}."
     return f"It has room for {size} of up to {want} workers: {why}."

@@ -89,7 +89,7 @@ def preempt_for(plan: Plan, claim: Claim, victims: Sequence[Claim]) -> int:
     for mover, node, workers in plan.journal[start:]:
         if mover is claim:
             plan.move(claim, node, -workers)
-    slack = plan.free.total(claim.shape, claim.barred) - need
+    slack = plan.free.total(claim.shape, claim.closed) - need
     for victim, nodes in reversed(stopped.items()):
         slack = _give_back(plan, claim, victim, nodes, slack)
         if not victim.size:
@@ -127,6 +127,8 @@ def _fill(plan: Plan, claim: Claim, nodes: Iterable[int], goal: int, may_give: M
     for node in nodes:
         while claim.size < goal and _free_one_slot(plan, claim, node, may_give):
             plan.move(claim, node, 1)
+            if claim.shape.per_node:
+                break
 
 
 def _free_one_slot(plan: Plan, claim: Claim, node: int, may_give: MayGive) -> bool:

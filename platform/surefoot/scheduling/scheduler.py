@@ -33,8 +33,8 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
             demand=claim.demand,
             keep=frozenset(plan.nodes[node].id for node in claim.keep),
         )
-    nodes = _hand_over(plan, claim)
-    size = sum(nodes.values())
+    handed = _hand_over(plan, claim)
+    size, nodes = sum(handed.values()), {node: n * job.shape.workers for node, n in handed.items()}
     if job.status == "queued" and size < job.min:
         keep = frozenset(nodes if plan.autoscaling else ())
         return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True, keep=keep)
@@ -75,12 +75,12 @@ def _hand_over(plan: Plan, claim: Claim) -> dict[str, int]:
 
 
 def _why_no_more(plan: Plan, claim: Claim, size: int) -> str:
-    if claim.size < claim.kept:
-        return f"it gives {reasons.count(claim.kept - claim.size, 'worker')} to {claim.yields_to}"
+    if (given := (claim.kept - claim.size) * claim.shape.workers) > 0:
+        return f"it gives {reasons.count(given, 'worker')} to {claim.yields_to}"
     if size < claim.size:
         return "it waits for other workers to leave"
     if claim.demand:
-        return f"it waits for nodes for {claim.demand} more"
+        return f"it waits for nodes for {claim.demand * claim.shape.workers} more"
     if claim.barred:
         return f"it avoids {reasons.count(len(claim.barred), 'node')} where its workers failed"
     if fair_share.is_settling(plan, claim):

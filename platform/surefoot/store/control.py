@@ -10,6 +10,8 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, func, select, update
 
 from surefoot.jobs.states import ACTIVE, State
+from surefoot.protocol.reports import Request
+from surefoot.store import requests
 from surefoot.store.database import Database
 from surefoot.store.jobs import Job
 from surefoot.store.tables import jobs, lease
@@ -127,13 +129,17 @@ class Notes:
 class OpenJob:
     row: Job
     notes: Notes
+    requests: tuple[Request, ...] = ()
 
 
 def read_job(connection: Connection, job_id: str, *, lock: bool = False) -> OpenJob | None:
     """None unless the job is queued or active."""
     query = select(jobs).where(jobs.c.id == job_id, _OPEN)
     row = connection.execute(query.with_for_update() if lock else query).first()
-    return OpenJob(Job.from_row(row), Notes(**row.notes)) if row else None
+    if row is None:
+        return None
+    job = Job.from_row(row)
+    return OpenJob(job, Notes(**row.notes), requests.recent(connection, job))
 
 
 def read_open_jobs(connection: Connection, known: Mapping[str, OpenJob]) -> dict[str, OpenJob]:

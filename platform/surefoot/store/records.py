@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from surefoot.jobs.states import ACTIVE
-from surefoot.protocol.reports import Event, LogLine, MetricPoint, Record
+from surefoot.protocol.reports import Event, LogLine, MediaItem, MetricPoint, Record
 from surefoot.settings import DEFAULT_LOG_BYTES
 from surefoot.store.columns import storable
+from surefoot.store.media import write_media
 from surefoot.store.metrics import latest_values, write_points
 from surefoot.store.tables import events, jobs, logs
 
@@ -47,7 +48,10 @@ def append_records(
         write_points(connection, job_id, points, after=job.metric_count)
         changes["metric_count"] = job.metric_count + len(points)
         changes["latest"] = latest_values(job.latest, points)
-    connection.execute(update(jobs).where(jobs.c.id == job_id).values(**changes))
+    if items := [record for record in records if isinstance(record, MediaItem)]:
+        write_media(connection, job_id, items)
+    if changes:
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(**changes))
 
 
 def _write_lines(

@@ -9,6 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from surefoot.jobs.methods import conflict
 from surefoot.jobs.spec import Resources, Workers
 from surefoot.jobs.states import ACTIVE, FINISHED, IllegalTransition, State, Wanted
 from surefoot.protocol.reports import Event
@@ -77,6 +78,8 @@ def amend(
     if not changes:
         return job
     spec = job.spec.model_copy(update=changes)
+    if why := conflict("workers_per_node", spec.workers_per_node, vars(spec)):
+        raise IllegalTransition(f"The job's workers_per_node {why}.")
     update_job(connection, job_id, spec=spec)
     message = f"{by} set {' and '.join(f'{key} to {value}' for key, value in changes.items())}."
     data = spec.model_dump(mode="json", include=set(changes))

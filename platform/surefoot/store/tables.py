@@ -106,6 +106,19 @@ metrics = Table(
     Index("metrics_by_number", "job_id", "last_number"),
 )
 
+media = Table(
+    "media",
+    metadata,
+    _job_id(),
+    Column("name", AnyText, primary_key=True),
+    Column("step", BigInteger, primary_key=True, autoincrement=False),
+    Column("position", BigInteger, nullable=False),  # the job's bytes of media up to this one's end
+    Column("time", Double, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("media_by_position", "job_id", "position"),
+)
+
 secrets = Table(
     "secrets",
     metadata,

@@ -11,7 +11,7 @@ from surefoot.store import steering
 from surefoot.store.jobs import create_job, get_job
 from surefoot.store.metrics import read_metrics
 from surefoot.store.sweeps import Sweep, claim, get_sweep
-from surefoot.store.tables import jobs, secrets, sweeps, trials
+from surefoot.store.tables import events, jobs, secrets, sweeps, trials
 from surefoot.sweeps.trials import Trial, extended
 
 _FIELDS = [field.name for field in fields(Trial)]
@@ -28,6 +28,13 @@ def read_trials(connection: Connection, sweep_id: str, *, curves: bool = False) 
         values["curve"] = tuple((step, float(value)) for step, value in row.get("curve", ()))
         found.append(Trial(**values))
     return found
+
+
+def unread_params(connection: Connection, job_id: str) -> list[str]:
+    """Those that the script had not read when it ended."""
+    own = events.c.job_id == job_id, events.c.kind == "params_unread"
+    data = connection.scalar(select(events.c.data).where(*own).order_by(events.c.id.desc()))
+    return data["names"] if data else []
 
 
 def observe(connection: Connection, sweep: Sweep) -> tuple[list[Trial], list[Trial]]:

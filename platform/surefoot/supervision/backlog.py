@@ -4,13 +4,17 @@ import time
 from collections import Counter, deque
 from itertools import islice
 
-from surefoot.protocol.reports import Event, LogLine, MetricPoint, Record
+from surefoot.protocol.reports import Event, LogLine, MediaItem, MetricPoint, Record
 
 BATCH = 5000
 # Each kind has its own room, so that a flood of lines pushes out no metric. Events always fit.
-LOG_BYTES, METRIC_POINTS = 64 << 20, 2_000_000
-_ROOM: dict[type, int] = {LogLine: LOG_BYTES, MetricPoint: METRIC_POINTS}
-_NAMES: dict[type, str] = {LogLine: "log lines", MetricPoint: "metric points"}
+LOG_BYTES, METRIC_POINTS, MEDIA_BYTES = 64 << 20, 2_000_000, 64 << 20
+_ROOM: dict[type, int] = {LogLine: LOG_BYTES, MetricPoint: METRIC_POINTS, MediaItem: MEDIA_BYTES}
+_NAMES: dict[type, str] = {
+    LogLine: "log lines",
+    MetricPoint: "metric points",
+    MediaItem: "logged images, texts and histograms",
+}
 _LINE_OVERHEAD = 256  # about what Python takes to hold a line
 
 
@@ -46,4 +50,6 @@ class Backlog:
 
 
 def _size(record: Record) -> int:
+    if isinstance(record, MediaItem):
+        return len(record.data) + _LINE_OVERHEAD
     return len(record.text) + _LINE_OVERHEAD if isinstance(record, LogLine) else 1

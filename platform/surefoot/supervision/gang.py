@@ -14,6 +14,7 @@ from surefoot.protocol.reports import Launch
 from surefoot.supervision import ranks
 from surefoot.supervision.actions import JOBS_FAULT, Cause, Outcome
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
+from surefoot.supervision.restarts import Restarts
 from surefoot.supervision.roster import Status, WorkerRecord
 
 MAX_RESTARTS = 5  # after crashes; a run of _HEALTHY seconds starts the count again
@@ -24,6 +25,7 @@ _FIRST_ERROR_PATIENCE = 10.0  # for a failing rank to say why, once a peer has l
 _SETTLE = 3.0  # without a new arrival, before the job grows
 _STRAGGLER_PATIENCE = 60.0  # for workers that are starting, once enough are ready
 _BETWEEN_GROWTHS = 60.0
+_MOST_STACKS = 16
 _STORAGE_RETRY, _STORAGE_PATIENCE = 5.0, 3600.0
 
 
@@ -35,6 +37,7 @@ class _Generation:
     grown: bool = False  # it began because workers had arrived
     prepared: dict[str, m.Prepared] = field(default_factory=dict)
     exits: dict[str, m.Exited] = field(default_factory=dict)
+    still: dict[str, str] = field(default_factory=dict)  # the stacks of those that sit still
     spawned: float | None = None
     failed: float | None = None  # when a rank first did
     lost: bool = False  # a member
@@ -50,6 +53,7 @@ class Gang(Machine):
         super().__init__(launch)
         self.generation = _Generation(0, "gathering", 0.0)
         self._job_id = launch.job_id
+        self._costs = Restarts(launch)
         self._shared = get_protocol(launch.storage_url) in ("file", "local")
         self._ready: dict[WorkerRecord, float] = {}  # since when
         self._restarts = self._crashes = 0
@@ -75,6 +79,15 @@ class Gang(Machine):
                 generation.exits[worker.id] = message
                 if ranks.has_failed(message) and generation.failed is None:
                     generation.failed = now
+            case m.Logged() if current:
+                self.roster.actions += self._costs.logged(now, len(self.members), message)
+                self.failures.step = self._costs.step
+            case m.Still(stacks=None) if current:
+                generation.still.pop(worker.id, None)
+            case m.Still(stacks=str(stacks)) if current:
+                generation.still[worker.id] = stacks
+            case m.Profiled() if self.members:
+                self.roster.send(self.members[0], message)
             case m.Collected() if current:
                 generation.collected = message
                 if message.problem:
@@ -95,6 +108,8 @@ class Gang(Machine):
             if outcome := self._count_crash(now, f"Worker {worker.id}: {summary}", details):
                 generation.outcome = generation.outcome or outcome
         generation.lost |= member
+        if member and generation.spawned is not None:
+            self._costs.stop(worker.heard, f"the loss of {worker.id}", failure=True)
 
     def _count_crash(self, now: float, summary: str, details: str) -> Outcome | None:
         spawned = self.generation.spawned
@@ -142,7 +157,7 @@ class Gang(Machine):
         self.generation.phase, self.generation.since = phase, now
 
     def _gather(self, now: float) -> None:
-        generation, ready = self.generation, self.roster.having(Status.READY)
+        generation, ready = self.generation, self._usable()
         if generation.outcome or self.roster.orders.stop:
             self.end(now, generation.outcome or Outcome("stopped", "Stopped."))
         elif len(ready) < self.roster.orders.least:
@@ -150,7 +165,7 @@ class Gang(Machine):
             # A script's batch depends on its world size, so it never runs below `min`. Once none
             # of the workers counts as training, the scheduler queues the job and frees their room.
             if self.roster.wanted < self.roster.orders.least:
-                for worker in ready:
+                for worker in self.roster.having(Status.READY):
                     worker.admitted = False
         elif len(ready) >= self.roster.wanted or now - generation.since >= _STRAGGLER_PATIENCE:
             self.generation = _Generation(generation.number + 1, "preparing", now, generation.grown)
@@ -158,6 +173,14 @@ class Gang(Machine):
             for member in self.members:
                 member.status = Status.MEMBER
                 self.roster.send(member, m.Prepare(self.generation.number))
+
+    def _usable(self) -> list[WorkerRecord]:
+        """Those that are ready. With `workers_per_node`, only on nodes where all are."""
+        ready = self.roster.having(Status.READY)
+        if self.spec.workers_per_node is None:
+            return ready
+        wanted = self.roster.orders.nodes
+        return [w for node in ranks.by_node(ready) for w in node if len(node) == wanted.get(w.node)]
 
     def _await_prepared(self, now: float) -> None:
         generation = self.generation
@@ -177,13 +200,15 @@ class Gang(Machine):
             "TORCHELASTIC_RESTART_COUNT": str(self._restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(MAX_RESTARTS),
         }
+        step = 0 if self._costs.step is None else self._costs.step + 1
         for member in self.members:
             if not member.admitted:
                 self.roster.admit(member)
-            self.roster.send(member, m.Spawn(generation.number, common | places[member.id]))
+            self.roster.send(member, m.Spawn(generation.number, common | places[member.id], step))
         names = ", ".join(member.id for member in self.members)
         text = f"Started the script with a world size of {size}. In order of rank: {names}."
         self.roster.emit("script_started", text, workers=size)
+        self.roster.actions += self._costs.spawned(now, size)
         if not self._shared and not self._warned and len(ranks.by_node(self.members)) > 1:
             self._warned = True
             text = "The storage is an object store, so only files written on rank 0's node last."
@@ -209,6 +234,7 @@ class Gang(Machine):
         noticed = any(member.noticed for member in self.members)
         if ended and generation.failed is None and not noticed:
             generation.outcome = Outcome("succeeded", "The script finished on every rank.")
+            self.roster.actions += self._costs.finished(now, len(self.members))
             self._collect(now)
         elif why := self._interruption():
             self._halt(now, why)
@@ -217,14 +243,28 @@ class Gang(Machine):
             if ended or known or now - generation.failed >= _FIRST_ERROR_PATIENCE:
                 generation.why = "failure"
                 self._halt(now, "a rank has failed")
+        elif not ended and all(member.id in generation.still for member in self._running()):
+            self._restart_still(now)
         elif not exits and self._should_grow(now):
             generation.why = "growth"
             self._halt(now, "the job is growing")
 
+    def _restart_still(self, now: float) -> None:
+        limit, still = self.spec.step_timeout, self.generation.still
+        stacks = "".join(
+            f"Rank {self.members.index(member)} ({member.id}), {still[member.id]}"
+            for member in self._running()[:_MOST_STACKS]
+        )
+        summary = f"Every rank has sat still for {limit:g} s, which is the step_timeout."
+        self.roster.emit("worker_stuck", f"{summary}\n{stacks}", stack=stacks)
+        self._costs.stop(now - limit, "its ranks got stuck", failure=True)
+        self.generation.outcome = self._count_crash(now, summary, stacks)
+        self._halt(now, "its ranks are stuck")
+
     def _should_grow(self, now: float) -> bool:
         """Each restart loses the work since the script's last save, so arrivals are pooled."""
         excess, generation = self.roster.excess(), self.generation
-        arrivals = [self._ready[w] for w in self.roster.having(Status.READY) if w not in excess]
+        arrivals = [self._ready[w] for w in self._usable() if w not in excess]
         if not arrivals or (generation.grown and now - generation.since < _BETWEEN_GROWTHS):
             return False
         complete = len(self.members) + len(arrivals) >= self.roster.wanted
@@ -233,6 +273,7 @@ class Gang(Machine):
 
     def _halt(self, now: float, why: str) -> None:
         self.roster.emit("script_stopping", f"Stopping the script, as {why}.")
+        self._costs.stop(now, f"it was stopped, as {why}", failure=False)
         self._enter(now, "halting")
         self._signal(self._grace)
         self._await_exits(now)
@@ -274,6 +315,7 @@ class Gang(Machine):
         if not ranks.crashed(exit):
             return Outcome("failed", summary, error=exit.output or summary)
         self.roster.emit("script_crashed", summary, worker, status=exit.status)
+        self._costs.stop(now, f"the crash of rank {rank}", failure=True)
         return self._count_crash(now, summary, exit.output)
 
     def _collect(self, now: float) -> None:
@@ -291,7 +333,7 @@ class Gang(Machine):
         elif collected and not (collected.problem and (succeeded or not self._can_forgo_files())):
             self._end_generation(now)
         elif now - generation.since >= _STORAGE_PATIENCE:
-            why = "The files in SUREFOOT_CHECKPOINT_DIR could not be stored in an hour."
+            why = "The script's files could not be stored in an hour."
             failure = Outcome("failed", why, error=why)
             self.end(now, failure if succeeded or outcome is None else outcome)
         elif generation.collect_at is not None and now >= generation.collect_at:

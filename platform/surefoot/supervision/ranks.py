@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from surefoot.protocol import messages as m
 from surefoot.supervision.roster import WorkerRecord
+from surefoot.text import last_printed
 
 # What a rank says when the trouble is with another rank, or with the network between them.
 _LOST_CONTACT = re.compile(
@@ -76,6 +77,6 @@ def describe(rank: int, worker: str, exit: m.Exited) -> str:
     if exit.error:
         return f"{who} failed: {exit.error}"
     if exit.status > 0:
-        return f"{who} exited with status {exit.status}."
+        return f"{who} exited with status {exit.status}.{last_printed(exit.output)}"
     hint = ", as happens when memory runs out" if exit.status == -signal.SIGKILL else ""
     return f"{who} was ended by signal {-exit.status} ({signal.strsignal(-exit.status)}){hint}."

@@ -5,7 +5,7 @@ import time
 from typing import Protocol
 
 from surefoot.protocol import messages as m
-from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint, Orders, Report
+from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint, Orders, Report, Request
 from surefoot.storage import STORAGE_SILENCE, NotShared
 from surefoot.supervision.actions import Cause, Emit, Kill, Outcome, Send, Start
 from surefoot.supervision.backlog import Backlog
@@ -40,7 +40,7 @@ class Supervisor:
         self.traced: list[m.Trace | m.Results] = []
         self._fleet = fleet
         self._backlog = Backlog()
-        self._acked = 0
+        self._acked = self._last_request = 0
         # Saved with each checkpoint: a job's final values must outlive a restore of the database.
         self._last_points: dict[str, MetricPoint] = {}
         self._committer = Committer(launch)
@@ -62,6 +62,7 @@ class Supervisor:
 
     def sync(self, orders: Orders) -> Report:
         self.machine.order(orders)
+        self._pass_on(orders.requests)
         self.tick()
         machine, outcome = self.machine, self.machine.outcome
         self._acked = max(self._acked, orders.acked)
@@ -96,6 +97,15 @@ class Supervisor:
             skipped=self._acked - orders.acked,
             last_attempt=self._last_attempt,
         )
+
+    def _pass_on(self, requests: tuple[Request, ...]) -> None:
+        for request in requests:
+            if request.number > self._last_request:
+                self._last_request = request.number
+                order = m.TakeStack(request) if request.what == "stack" else m.TakeProfile(request)
+                for worker in self.machine.roster.workers.values():
+                    if worker.hello is not None and (worker.admitted or request.what == "stack"):
+                        self._fleet.send(worker.id, order)
 
     def _now(self) -> float:
         """A clock that stands still while this process does: its stalls are nobody's silence."""
@@ -181,11 +191,13 @@ class Supervisor:
 
     def _note_loop(self, beat: m.Beat) -> None:
         self._total_steps, useful = beat.total_steps, beat.micro_batches
-        most = self.machine.spec.workers.max
+        most, remedy = self.machine.spec.workers.max, "Lower micro_batch_size, or raise batch_size"
+        if self.machine.spec.kind == "trainer":
+            remedy = "Lower the per-device batch and accumulate more, or raise trainer.devices"
         if useful is not None and useful != self._useful_workers and useful < most:
             text = (
                 f"A step has {useful} micro-batches, so only that many of the {most} workers asked "
-                "for can be used. Lower micro_batch_size, or raise batch_size."
+                f"for can be used. {remedy}."
             )
             self._emit(Emit("warning", text))
         self._useful_workers = useful

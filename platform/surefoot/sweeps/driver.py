@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from sqlalchemy import Connection
+
 from surefoot.checkpoints import catalog
 from surefoot.storage import Storage
 from surefoot.store import deletions, drafts, sweeps, trials
@@ -25,6 +27,10 @@ log = logging.getLogger(__name__)
 INTERVAL = 0.5
 TIDY_EVERY = 600.0
 _CANNOT_LAUNCH = "Cannot launch its next trial"
+_UNREAD = (
+    ", so trials would repeat one setting. Read it from run.params, or pass it in the entrypoint "
+    "as ${params.NAME}"
+)
 
 
 @contextmanager
@@ -75,8 +81,9 @@ def advance(service: Backend, sweep_id: str) -> bool:
     with service.database.read() as connection:
         sweep = sweeps.get_sweep(connection, sweep_id)
         saved, now = trials.observe(connection, sweep)
+        unread = _why_unread(connection, sweep, saved, now)
     before = Standing(sweep.state, sweep.reason)
-    after = standing(sweep.search, now)
+    after = Standing("failed", unread) if unread else standing(sweep.search, now)
     # A finished sweep's result follows a trial that was resumed by hand, but it launches no more.
     if before.state == "cancelled" or (before.state != "running" and after.state == "running"):
         after = before
@@ -96,6 +103,19 @@ def advance(service: Backend, sweep_id: str) -> bool:
             if before.state == "running" and after.state == "failed":
                 sweeps.cancel_trials(connection, sweep_id, f"Sweep {sweep_id}")
     return wants_more and _launch(service, sweep, now)
+
+
+def _why_unread(
+    connection: Connection, sweep: sweeps.Sweep, saved: list[Trial], now: list[Trial]
+) -> str | None:
+    if sweep.reason.endswith(_UNREAD):
+        return sweep.reason
+    for old, new in zip(saved, now, strict=True):
+        if new.job_id and new.state == "succeeded" != old.state:
+            unread = tuple(f"{name}." for name in trials.unread_params(connection, new.job_id))
+            if names := [name for name in new.params if f"{name}.".startswith(unread)]:
+                return f"Trial {new.number} never read {', '.join(names)}{_UNREAD}"
+    return None
 
 
 def _to_stop_early(sweep: sweeps.Sweep, now: list[Trial]) -> list[tuple[Trial, str]]:

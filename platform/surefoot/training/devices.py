@@ -26,9 +26,13 @@ def _api() -> Any:
     return getattr(torch, GPU)
 
 
+def gpu(number: int) -> torch.device:
+    return torch.device(GPU, number)
+
+
 def open_gpu() -> torch.device:
     """The first GPU that this process is shown. Raises `UnusableGpu`."""
-    device = torch.device(GPU, 0)
+    device = gpu(0)
     try:
         # A kernel must run: a GPU that is too old for this build of torch counts as available.
         torch.ones(1, device=device).item()

@@ -1,5 +1,6 @@
 """What `surefoot.init()` returns: a script's view of its job."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast
 import torch
 
 from surefoot.checkpoints.codec import unpack
+from surefoot.protocol.messages import RANK_FOLDER
 from surefoot.training.cache import cache_folder
 from surefoot.training.comm.rounds import Call, caller
 from surefoot.training.data.batching import Batching
@@ -17,11 +19,11 @@ from surefoot.training.data.loaders import batching_for
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.evaluation.call import Evaluation
-from surefoot.training.gradients.results import read_scalars
 from surefoot.training.leadership import StillLeader, may_be_kept
 from surefoot.training.local import LocalSession, local_config
 from surefoot.training.loop import Steps
 from surefoot.training.once import Once, receive
+from surefoot.training.rank import RankRun
 from surefoot.training.session import Session
 from surefoot.training.variables.kinds import Public
 
@@ -67,6 +69,8 @@ def hosting(session: Session) -> Iterator[None]:
 
 def init() -> "Run":
     """Seed torch, numpy and `random`, and return the run. Call it before building the model."""
+    if _hosted is None and RANK_FOLDER in os.environ:
+        return cast(Run, RankRun())
     session = _hosted or LocalSession(local_config())
     session.config.configure_torch()
     reseed(session.config.seed)
@@ -76,15 +80,24 @@ def init() -> "Run":
 class Run(Public):
     """Attributes:
     id: The job's id, or "local".
-    params: The spec's `params`.
     device: Where the model belongs, and where batches arrive.
     """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.id: str = session.config.job_id
-        self.params: dict[str, Any] = session.config.params
+        self.params = session.config.params
         self.device: torch.device = session.config.device
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The spec's `params`."""
+        self._session.params_readers.add(sys._getframe(1).f_code.co_filename)
+        return vars(self)["params"]
+
+    @params.setter
+    def params(self, params: dict[str, Any]) -> None:
+        vars(self)["params"] = params  # where it is saved with the script's variables
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -201,8 +214,8 @@ class Run(Public):
         return result
 
     def log(self, **values: Any) -> None:
-        """Record numbers as metrics: of the present step, or between loops of the next one."""
-        self._session.log(read_scalars(values))
+        """As `step.log`: for the present step, or between loops for the next one."""
+        self._session.log_any(values)
 
     @contextmanager
     def cache(self, name: str) -> Iterator[Path]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from surefoot import media
 from surefoot.checkpoints.codec import Encoder
 from surefoot.training import loop_usage
 from surefoot.training.batch_scaling import BatchScaling
@@ -17,6 +18,7 @@ from surefoot.training.data.batching import Batch, Source
 from surefoot.training.data.seeding import derive, reseed, reseeding
 from surefoot.training.forward.modules import Modules
 from surefoot.training.gradients.request import BackwardRequest
+from surefoot.training.gradients.results import read_scalars
 from surefoot.training.loop_usage import Instruction
 from surefoot.training.once import Once
 from surefoot.training.progress import Progress
@@ -57,6 +59,7 @@ class Session:
         self.locks_held = 0  # by `run.cache`, for which another worker may be waiting
         self.deferred_error: Exception | None = None
         self.harmless: set[str] = set()  # variables that `loss_fn` or an evaluation only overwrites
+        self.params_readers: set[str] = set()  # the files that have used `run.params`
         self._checked: dict[str, Any] | None = None
         self._enumerated: dict[tuple[str, Instruction], bool] = {}  # of the loops checked
         self._repeats = 0, Counter[object]()  # a step, and what has happened in it
@@ -188,5 +191,14 @@ class Session:
     def restore_files(self) -> None:
         """Undo the script's changes to the job's files since those were last copied."""
 
+    def log_any(self, values: dict[str, Any]) -> None:
+        shown = {name: value for name, value in values.items() if media.is_media(value)}
+        self.log(read_scalars({name: it for name, it in values.items() if name not in shown}))
+        if shown:
+            self.log_media(shown)
+
     def log(self, values: dict[str, float]) -> None:
         """Metrics of the present step."""
+
+    def log_media(self, values: dict[str, Any]) -> None:
+        """Its text, images and histograms."""

@@ -12,7 +12,6 @@ from surefoot.training.errors import TrainingError
 from surefoot.training.gradients import hooks
 from surefoot.training.gradients.backward import BackwardResult
 from surefoot.training.gradients.request import BackwardRequest
-from surefoot.training.gradients.results import read_scalars
 from surefoot.training.loop_data import LoopData
 from surefoot.training.losses.whole_batch import WholeBatch, modules_of, site_of
 from surefoot.training.session import Session
@@ -136,5 +135,5 @@ class Step(Public):
         return result.loss
 
     def log(self, **values: Any) -> None:
-        """Record numbers as metrics of this step."""
-        self._session.log(read_scalars(values))
+        """Record numbers as metrics of this step; and text, images and histograms."""
+        self._session.log_any(values)

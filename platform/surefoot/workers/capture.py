@@ -41,6 +41,7 @@ class Capture:
         self._partial = ""
         self._allowance, self._refilled, self._dropped = float(BURST), time.monotonic(), 0
         self._reading = threading.Lock()
+        self.last_lines: deque[str] = deque(maxlen=30)
         self._tail: deque[str] = deque(maxlen=TAIL)
         # The write end stays open, so that a script which closes its own leaves no endless EOF.
         self._pipe, write_end = os.pipe()
@@ -116,5 +117,6 @@ class Capture:
 
     def _record(self, texts: list[str]) -> None:
         if texts:
+            self.last_lines.extend(texts)
             moment, worker = time.time(), self._channel.worker
             self._channel.record(*(LogLine(moment, worker, text) for text in texts), soon=True)

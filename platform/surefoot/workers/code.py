@@ -39,6 +39,11 @@ class Code:
     def read(self, path: str) -> bytes | None:
         return self._zip.read(path) if path in self._zip.NameToInfo else None
 
+    def mentions(self, text: str) -> bool:
+        """In any of its Python or YAML files."""
+        names = (it for it in self._zip.namelist() if it.endswith((".py", ".yaml", ".yml")))
+        return any(text.encode() in self._zip.read(name) for name in names)
+
     def digest(self) -> str:
         """Of the files' names and bytes."""
         digest = hashlib.sha256()

@@ -12,6 +12,7 @@ import psutil
 
 from surefoot.protocol import messages as m
 from surefoot.training.progress import Progress
+from surefoot.workers import stacks
 
 _STILL = 1.0  # seconds without a tick before the stack is looked at
 _USAGE_EVERY = 2.0
@@ -20,13 +21,15 @@ _USAGE_EVERY = 2.0
 class Heartbeat:
     """Made on the script's thread."""
 
-    def __init__(self, progress: Progress, mask: Callable[[str], str]) -> None:
+    def __init__(self, progress: Progress, mask: Callable[[str], str], step_timeout: float) -> None:
         self.more_usage: Callable[[], dict[str, float]] = dict
         self._progress = progress
         self._mask = mask
         self._thread = threading.get_ident()
         self._ticks, self._since = -1, 0.0
         self._functions: list[tuple[str, str]] = []
+        # Reading them is slow, so it waits until a stall is well on its way to being reported.
+        self._loaders, self._loaders_at, self._loaders_every = (-1, ""), 0.0, step_timeout / 4
         self._usage: dict[str, float] = {}
         self._cursor: m.Cursor | None = None
         # Asking a GPU can block, and that must not stop the heartbeat.
@@ -39,6 +42,7 @@ class Heartbeat:
             self._ticks, self._since, self._functions = progress.ticks, time.monotonic(), []
         elif time.monotonic() - self._since > _STILL and progress.activity != "parked":
             stack, moving = self._sample_stack()
+            stack += self._stuck_loaders()
         beat = m.Beat(
             ticks=self._ticks,
             rounds=progress.rounds,
@@ -57,10 +61,28 @@ class Heartbeat:
         self._cursor = cursor
         return [beat, cursor] if cursor is not None and cursor != before else [beat]
 
-    def _sample_stack(self) -> tuple[str, bool]:
+    def stack(self) -> str:
+        return "".join(self._frames().format())
+
+    def _frames(self) -> traceback.StackSummary:
         frames = traceback.extract_stack(sys._current_frames()[self._thread])
         starts = [i for i, frame in enumerate(frames) if frame.name == "run_script"]
         frames[:] = frames[starts[0] + 1 :] if starts else frames
+        return frames
+
+    def _stuck_loaders(self) -> str:
+        now, ticks = time.monotonic(), self._ticks
+
+        def read() -> None:
+            self._loaders = ticks, self._mask(stacks.busy_loaders())
+
+        if now - max(self._since, self._loaders_at) >= self._loaders_every:
+            self._loaders_at = now
+            threading.Thread(target=read, daemon=True).start()
+        return self._loaders[1] if self._loaders[0] == ticks else ""
+
+    def _sample_stack(self) -> tuple[str, bool]:
+        frames = self._frames()
         functions, before = [(frame.filename, frame.name) for frame in frames], self._functions
         self._functions = functions
         # A compiler may sit in one place for long, waiting for its own child processes.

@@ -1,6 +1,7 @@
 """Running a user's script as `python` would."""
 
 import importlib.util
+import os
 import sys
 import traceback
 import types
@@ -8,17 +9,22 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from surefoot.jobs.entrypoint import Entrypoint
+from surefoot.jobs.arguments import CHECKPOINT_DIR, expand
+from surefoot.jobs.spec import JobSpec
 from surefoot.training.errors import TrainingError
 
 _LIBRARY = str(Path(__file__).parents[1])
 
 
-def run_script(command: Entrypoint, import_paths: Sequence[str]) -> None:
+def run_script(spec: JobSpec, import_paths: Sequence[str], output: Path) -> None:
     """Runs it as `__main__`, and leaves it so: its objects are still in use when it has ended."""
+    os.environ[CHECKPOINT_DIR] = str(output)
+    if CHECKPOINT_DIR in spec.entrypoint:
+        output.mkdir(parents=True, exist_ok=True)
+    command = spec.command
     main, script = types.ModuleType("__main__"), Path(command.target)
     sys.modules["__main__"] = main
-    sys.argv = [command.target, *command.arguments]
+    sys.argv = [command.target, *(expand(it, spec.params, str(output)) for it in command.arguments)]
     sys.path[:0] = [
         str(Path.cwd() if command.is_module else script.resolve().parent),
         *import_paths,

@@ -4,10 +4,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from surefoot.protocol import messages as m
-from surefoot.protocol.reports import Event, MetricPoint, Record
+from surefoot.protocol.reports import Event, MediaItem, MetricPoint, Record, Request
 
 _RECORDS_EVERY = 0.1  # seconds, at the most often
 
@@ -27,6 +28,7 @@ class SupervisorChannel:
         self.worker = worker
         self.handlers: dict[type, Callable[[Any], None]] = {}
         self.beat: Callable[[], list[m.Message]] = lambda: [m.Beat()]
+        self.mask: Callable[[str], str] = str
         self.entries: dict[int, m.Entry] = {}
         self._wire = wire
         self._beat_every = beat_every
@@ -52,13 +54,23 @@ class SupervisorChannel:
             self._sending.notify()
 
     def record(self, *records: Record, soon: bool = False) -> None:
+        masked = list(map(self._masked, records))
         with self._sending:
-            self._records += records
+            self._records += masked
             if soon and time.monotonic() - self._sent > max(_RECORDS_EVERY, self._least_interval):
                 self.send()
 
-    def event(self, kind: str, message: str, step: int | None = None) -> None:
-        self.record(Event(time.time(), kind, message, self.worker, step))
+    def _masked(self, record: Record) -> Record:
+        if isinstance(record, MediaItem) and record.kind == "text":
+            return replace(record, data=self.mask(record.data.decode()).encode())
+        return record
+
+    def event(self, kind: str, message: str, step: int | None = None, **data: Any) -> None:
+        self.record(Event(time.time(), kind, message, self.worker, step, data))
+
+    def answer(self, request: Request, text: str, **data: Any) -> None:
+        self.event(request.what, f"Worker {self.worker} {text}", request=request.number, **data)
+        self.send()
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the supervisor has everything."""
@@ -103,7 +115,7 @@ class SupervisorChannel:
                 flushes, self._flushes = self._flushes, []
             first: list[m.Message] = [m.Records(tuple(records))] if records else []
             self._wire.send([*first, *messages, *self.beat()])
-            steps = (record.step for record in records if isinstance(record, MetricPoint))
+            steps = (it.step for it in records if isinstance(it, MetricPoint | MediaItem))
             self.delivered_step = max((self.delivered_step, *steps))
             for done in flushes:
                 done.set()

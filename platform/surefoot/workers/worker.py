@@ -6,17 +6,20 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from surefoot import gpus
-from surefoot.jobs.left_out import LeftOut
+from surefoot.jobs.arguments import params_in
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.storage import NotShared
+from surefoot.text import last_printed
+from surefoot.training.params import unread
 from surefoot.training.progress import Progress
-from surefoot.workers import code, process
+from surefoot.workers import code, process, stacks
 from surefoot.workers.capture import Capture
 from surefoot.workers.heartbeat import Heartbeat
 from surefoot.workers.script import describe_failure
@@ -49,11 +52,12 @@ class Worker:
         )
         self.progress = Progress()
         self.mask = launch.masker()
-        self.heartbeat = Heartbeat(self.progress, self.mask)
+        self.channel.mask = self.mask
+        self.heartbeat = Heartbeat(self.progress, self.mask, launch.spec.step_timeout)
         self.capture = Capture(self.channel, self.mask)
         self._own_path = os.environ.get("PYTHONPATH", "")
         self.import_paths: list[str] = []
-        self._left_out = LeftOut({})
+        self.explain: Callable[[str], str] = str  # adds the rule that left a missing file out
         self.joining = True  # until then, an error here says nothing about the job
         self.before_exit: list[Callable[[], object]] = []
 
@@ -71,11 +75,12 @@ class Worker:
         self._leave_on_sigterm()
         channel.beat = self.heartbeat.beat
         channel.handlers[m.Leave] = lambda _: self._exit()
+        channel.handlers[m.TakeStack] = self._take_stack
+        stacks.allow_reading_children()
         logical = self.host.gpu is not None and gpus.logical()
         channel.send(m.Hello(os.getpid(), self.host.gpu, logical, socket.gethostname()))
         channel.start()
         try:
-            self._fetch_code()
             serve(self)
         except BaseException as error:
             self._report(error)
@@ -92,23 +97,41 @@ class Worker:
 
         signal.signal(signal.SIGTERM, handle)
 
-    def _fetch_code(self) -> None:
-        fetched = code.Code.fetch(self.launch)
-        fetched.unpack(self.folder / "code")
-        self._left_out = fetched.left_out
-        self.import_paths = code.enter(self.launch.spec, self.folder / "code")
+    def enter(self, fetched: code.Code, folder: Path) -> None:
+        """The folder where that code is unpacked."""
+        self.explain = lambda error: fetched.left_out.explain(error, folder)
+        self.import_paths = code.enter(self.launch.spec, folder)
+
+    def report_unread(self, read: Iterable[str]) -> None:
+        """At the script's end. A sweep would otherwise repeat one setting."""
+        spec = self.launch.spec
+        if names := unread(spec.params, [*read, *params_in(spec.command.arguments)]):
+            text = (
+                f"The script never read these params: {', '.join(names[:20])}. Read them from "
+                f"run.params, or pass them in the entrypoint, as in ${{params.{names[0]}}}."
+            )
+            self.channel.event("params_unread", text, names=names)
+
+    def _take_stack(self, order: m.TakeStack) -> None:
+        def answer() -> None:
+            torchrun = self.launch.spec.kind == "torchrun"
+            own = "" if torchrun else f"Process {os.getpid()}:\n{self.heartbeat.stack()}"
+            text = (
+                own + stacks.stacks_of(stacks.python_children()) or "Its script is not running.\n"
+            )
+            self.channel.answer(order.request, "has given its stack.", stack=self.mask(text))
+
+        threading.Thread(target=answer, daemon=True).start()
 
     @property
     def own_env(self) -> dict[str, str]:
         """For Surefoot's own programs, whose imports the job's modules must not shadow."""
         return os.environ | {"PYTHONPATH": self._own_path}
 
-    def explain(self, error: str) -> str:
-        """With the rule that left a file out of the upload, if the error is about that file."""
-        return self._left_out.explain(error, self.folder / "code")
-
     def _report(self, error: BaseException) -> None:
         summary, traceback = describe_failure(error)
+        self.capture.flush()
+        printed = "".join(f"{line}\n" for line in self.capture.last_lines)
         if isinstance(error, MemoryError) or any(
             sign in summary for sign in ("OutOfMemoryError", "can't allocate memory")
         ):
@@ -124,6 +147,8 @@ class Worker:
         print(traceback, end="")
         self.capture.flush()
         self.channel.flush()  # with a beat, which says how many steps were finished
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            summary, traceback = summary + last_printed(printed), printed + traceback
         summary, traceback = self.mask(self.explain(summary)), self.mask(traceback)
         self.channel.send(m.Failed(summary, traceback, blame, self.joining))
 

@@ -11,7 +11,7 @@ const TONES = new Map([
     kind,
     "failed",
   ]),
-  ...["drain", "warning", "partition"].map((kind) => [kind, "queued"]),
+  ...["drain", "warning", "partition", "params_unread"].map((kind) => [kind, "queued"]),
   ...["worker_joined", "recovered", "storage_recovered", "partition_healed"].map((kind) => [
     kind,
     "succeeded",
@@ -143,6 +143,8 @@ export async function showFiles(job) {
         exported("metrics.tfevents", "Metrics for TensorBoard"),
         exported("logs.txt", "The log"),
       ),
+      !Object.keys(job.latest).length &&
+        h("span.muted", "The job has logged no metrics, so their exports have no points."),
     ),
   );
 }

@@ -33,6 +33,7 @@ export function showSummary(job, history) {
 }
 
 function figures(job, { recoveries, redone, lost }) {
+  const unsure = recoveries > 0 && job.spec.kind === "torchrun";
   const rate = latest(job, "sys/samples_per_second");
   const slow = job.workers.filter(isStraggler).map(({ id }) => id);
   const total = job.total_steps ? h("small", ` / ${count(job.total_steps)}`) : null;
@@ -52,7 +53,11 @@ function figures(job, { recoveries, redone, lost }) {
     figure(
       "Recoveries",
       count(recoveries),
-      minor(`${counted(redone, "step")} redone, ${duration(lost)} lost`),
+      minor(
+        unsure
+          ? `at least ${duration(lost)} lost, and ${redone ? `${counted(redone, "step")} or more` : "all unsaved steps"} redone`
+          : `${counted(redone, "step")} redone, ${duration(lost)} lost`,
+      ),
     ),
     figure(
       "Run time",
@@ -70,6 +75,7 @@ function actions(job) {
   return [
     compare,
     !ending && [
+      isActive(job) && action("stack", "Stacks"),
       action("resize", "Resize"),
       action("priority", "Priority"),
       // One key for both, so that the keyboard's focus stays on the button as it changes.
@@ -110,6 +116,9 @@ export function handleActions(current, changed) {
         return ask(dialog, ({ priority }) => patch({ priority: Number(priority) }), {
           priority: job.spec.priority,
         });
+      case "stack":
+        location.hash = "#workers";
+        return post().catch(report);
       case "cancel":
         return ask(dialog, post);
       case "delete":

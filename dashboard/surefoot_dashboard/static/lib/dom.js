@@ -62,6 +62,8 @@ function adopt(old, node) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (old.type === "checkbox") old.checked = node.checked;
+  if (old.type === "range" && old !== document.activeElement)
+    old.value = node.getAttribute("value");
   update(old, node);
   return old;
 }

@@ -4,7 +4,9 @@ import { Charts } from "../charts/grid.js";
 import { plotly } from "../charts/plot.js";
 import { retell } from "../job/history.js";
 import { Logs } from "../job/logs.js";
+import { showMedia } from "../job/media.js";
 import { showEvents, showFiles, showSpec } from "../job/records.js";
+import { showStacks } from "../job/stacks.js";
 import { handleActions, showSummary } from "../job/summary.js";
 import { Timeline } from "../job/timeline.js";
 import { showSpeedup, showWorkers } from "../job/workers.js";
@@ -29,6 +31,7 @@ const openTab = () => tabs.find(({ dataset }) => `#${dataset.tab}` === location.
 const fetching = (name, show) =>
   new Refresher(() => openTab().dataset.tab === name && show(job), 5);
 const speedup = fetching("workers", showSpeedup);
+const media = fetching("media", showMedia);
 const files = fetching("files", showFiles);
 const spec = fetching("spec", showSpec);
 
@@ -42,10 +45,11 @@ function show(opened = false) {
     charts.refresher[opened ? "now" : "soon"]();
   }
   if (name === "workers") showWorkers(job, story);
+  if (name === "workers") showStacks(events);
   if (name === "events") showEvents(events, eventsShown);
   if (name === "logs") logs.show(job, story);
   else logs.hide();
-  if (opened) ({ workers: speedup, files, spec })[name]?.now();
+  if (opened) ({ media, workers: speedup, files, spec })[name]?.now();
 }
 
 function switchTab() {

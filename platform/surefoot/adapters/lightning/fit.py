@@ -135,7 +135,10 @@ class Fit:
             self._zero_grad(self._first_index)
         first_step = not self._job.session.state.position.loop_steps
         apart = self._batch_by_batch or hooks.uses_gradients or (hooks.are_own and first_step)
-        end, outputs = (numbers if apart else self._batches[self._last_before_validation()]).stop, []
+        end, outputs = (
+            (numbers if apart else self._batches[self._last_before_validation()]).stop,
+            [],
+        )
         for number in numbers:
             output, calls = loop.result(range(number, end), forward)[1]
             logged.repeat(self._trainer.lightning_module, calls)

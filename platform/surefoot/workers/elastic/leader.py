@@ -7,8 +7,10 @@ the others wait at that line until the leader's next round, and if it dies one o
 import time
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
-from surefoot.protocol.reports import MetricPoint
+from surefoot import media
+from surefoot.protocol.reports import MediaItem, MetricPoint
 from surefoot.training.comm.rounds import Call, Withdrawn
 from surefoot.training.state.training_state import TrainingState
 from surefoot.workers.elastic.group import ElasticGroup
@@ -34,7 +36,7 @@ class Leader:
         self._state = state
         self._changes: LeadersVariables | None = None  # in the block that has begun
         # Kept until the leader has delivered its own, as it may die first.
-        self._unsent: deque[MetricPoint] = deque(maxlen=100_000)
+        self._unsent: deque[MetricPoint | MediaItem] = deque(maxlen=100_000)
         self._answer: bool | None = None  # to `run.is_leader`, until the next round
         self._awaited_at: Call | None = None  # where the others wait for this worker
 
@@ -55,11 +57,17 @@ class Leader:
 
     def log(self, values: dict[str, float], step: int) -> None:
         now = time.time()
-        points = [MetricPoint(now, name, step, value) for name, value in values.items()]
+        self._send([MetricPoint(now, name, step, value) for name, value in values.items()])
+
+    def log_media(self, values: dict[str, Any], step: int) -> None:
+        now = time.time()
+        self._send([MediaItem(now, name, step, *media.encode(it)) for name, it in values.items()])
+
+    def _send(self, records: list[MetricPoint | MediaItem]) -> None:
         if self.leading:
-            self._channel.record(*points)
+            self._channel.record(*records)
         else:
-            self._unsent.extend(points)
+            self._unsent.extend(records)
 
     def forget_metrics(self, before_step: int) -> None:
         while self._unsent and self._unsent[0].step < before_step:

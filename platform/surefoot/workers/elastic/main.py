@@ -15,6 +15,7 @@ from surefoot.protocol.reports import MetricPoint
 from surefoot.storage import Storage
 from surefoot.training import devices
 from surefoot.training.config import Config
+from surefoot.training.params import read_in
 from surefoot.training.run import hosting
 from surefoot.workers.elastic.finishing import complete_writes, finish
 from surefoot.workers.elastic.group import ElasticGroup
@@ -32,10 +33,12 @@ def train(worker: Worker) -> None:
     try:
         with hosting(session):
             with adapting(session, spec):
-                run_script(spec.command, worker.import_paths)
+                run_script(spec, worker.import_paths, session.config.output_dir)
             worker.before_exit.append(atexit._run_exitfuncs)
             worker.capture.flush()
             complete_writes()
+            if session.leading:
+                worker.report_unread(name for it in session.params_readers for name in read_in(it))
             finish(session, worker.channel, spec.step_timeout)
     except BaseException:
         checks = session.spot_checks

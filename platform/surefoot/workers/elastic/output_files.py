@@ -19,9 +19,9 @@ from surefoot.workers.elastic.file_transfer import share_listing
 from surefoot.workers.elastic.followers_files import FollowersFiles
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.publisher import Publisher
-from surefoot.workers.elastic.script_folders import LIMIT, ScriptFolders
 from surefoot.workers.elastic.stamps import Stamper
 from surefoot.workers.open_files import open_to_read_and_write
+from surefoot.workers.script_folders import LIMIT, ScriptFolders
 from surefoot.workers.supervisor_channel import SupervisorChannel
 from surefoot.workers.synced_folder import File, files_in
 
@@ -81,8 +81,8 @@ class OutputFiles:
     def end_setup(self, by_loop: bool) -> None:
         """The first loop begins, or the script has ended without one."""
         if by_loop:
-            self._folder.end_setup()
-        self._folder.limit = LIMIT
+            self._folder.working.end_setup()
+        self._folder.working.limit = LIMIT
 
     def restore_for_replay(self, call: int, in_block: bool) -> None:
         """Working files appear when they did before, as the script may make their folders again."""
@@ -151,7 +151,7 @@ class OutputFiles:
     def not_kept(self) -> list[str]:
         """After a sync: what this worker has written that the job does not have."""
         folder, followers = self._folder, self._followers
-        written = folder.working_files() if self._leading else {}
+        written = folder.working.written() if self._leading else {}
         written |= {
             n: it for n, it in files_in(folder.path).items() if it != followers.replayed.get(n)
         }
@@ -230,7 +230,7 @@ class OutputFiles:
         if listing.stamp != self.listing.stamp:
             self.listing = listing
             self._ever_listed.update(listing.blobs)
-            self._folder.listed = set(listing.blobs)
+            self._folder.working.listed = set(listing.blobs)
             if self._leading:
                 self.publisher.publish(listing)
         self._scanned = self._folder.scan() if scanned is None else scanned

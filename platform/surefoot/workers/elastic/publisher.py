@@ -10,8 +10,8 @@ from surefoot.protocol import messages as m
 from surefoot.storage import STORAGE_SILENCE, Storage
 from surefoot.workers.elastic.blobs import Blob, Listing
 from surefoot.workers.elastic.stamps import Stamper
-from surefoot.workers.elastic.time_budget import TimeBudget
 from surefoot.workers.supervisor_channel import SupervisorChannel
+from surefoot.workers.time_budget import TimeBudget
 
 _RETRY_EVERY = 2.0
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from surefoot.checkpoints.codec import unpack
 from surefoot.checkpoints.snapshot import Snapshot
@@ -30,14 +31,15 @@ from surefoot.workers.elastic.handover import Handover
 from surefoot.workers.elastic.joining import Joining
 from surefoot.workers.elastic.leader import Leader
 from surefoot.workers.elastic.output_files import OutputFiles
+from surefoot.workers.elastic.profiles import Profiles
 from surefoot.workers.elastic.replay import Replay
 from surefoot.workers.elastic.round_codec import Requests
 from surefoot.workers.elastic.spot_checks import SpotChecks
 from surefoot.workers.elastic.stamps import stamper
 from surefoot.workers.elastic.throughput import ThroughputMeter
-from surefoot.workers.elastic.time_budget import TimeBudget
 from surefoot.workers.elastic.tracing import Tracing
 from surefoot.workers.supervisor_channel import SupervisorChannel
+from surefoot.workers.time_budget import TimeBudget
 
 _CURSOR_BYTES = 256 << 10
 
@@ -103,6 +105,7 @@ class WorkerSession(Session):
         self._timed_generation = 0
         self._stepped_at: float | None = None
         self._meter = ThroughputMeter(progress)
+        self._profiles = Profiles(channel, config.output_dir)
         group.own_requests = self._requests
 
     def _requests(self) -> Requests:
@@ -222,6 +225,7 @@ class WorkerSession(Session):
                 self._handover.run()
             self.leader.take_over_if_first()
         self._rounds_at_boundary, group.requests = group.rounds, Requests()
+        self._profiles.before_step()
 
     def _save(self, snapshot: Snapshot | None, reason: str, data: Watch | None = None) -> None:
         if name := self.checkpointer.save(snapshot, reason):
@@ -269,6 +273,7 @@ class WorkerSession(Session):
         if self.spot_checks.failed:
             return
         self.leader.close_block()
+        self._profiles.after_step()
         group, position, self.has_trained = self.group, self.state.position, True
         before, self._stepped_at = self._stepped_at, time.monotonic()
         if self._timed_generation != group.generation:  # the supervisor times recoveries
@@ -289,6 +294,7 @@ class WorkerSession(Session):
     def end_loop(self, loop: OpenLoop) -> None:
         # A loop also ends when its body raises, so its end is announced only after a round.
         state, first = self.state, self.group.rank == 0
+        self._profiles.after_step(last=True)
         self.loop_end_weights = weights = self._fingerprints()
         spares = self.checkpointer.writer.take_spares() if first else None
         state.journal.append(self.journal.of_loop(loop.site, weights, spares))
@@ -345,7 +351,15 @@ class WorkerSession(Session):
         self.after_loop()
         return self.leader.begin_block(line, in_step)
 
+    @property
+    def _logs(self) -> bool:
+        return (self.live or self.leader.leading) and not self.spot_checks.leaving
+
+    def log_media(self, values: dict[str, Any]) -> None:
+        if self._logs:
+            self.leader.log_media(values, self.state.position.step)
+
     def log(self, values: dict[str, float]) -> None:
-        if (self.live or self.leader.leading) and not self.spot_checks.leaving:
+        if self._logs:
             self.leader.log(values, self.state.position.step)
             self.checkpointer.note_metrics(values, self.loop is not None, self.leader.leading)

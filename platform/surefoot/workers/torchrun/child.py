@@ -39,7 +39,8 @@ class Child:
             stderr=write_end,
         )
         os.close(write_end)
-        self._stats = psutil.Process(self._process.pid)
+        self.pid, self.printed_at = self._process.pid, time.monotonic()
+        self._stats = psutil.Process(self.pid)
         self._tail = b""
         self._traceback_at: float | None = None
         self._halted: tuple[float, bytes] | None = None  # when, and what it had printed by then
@@ -82,6 +83,7 @@ class Child:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(timeout)
             return False
+        self.printed_at = time.monotonic()
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
         fresh = self._tail[1 - len(_TRACEBACK) :] + data

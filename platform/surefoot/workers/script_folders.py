@@ -1,5 +1,6 @@
 """Where a script's files are kept from: `run.output_dir`, and its changes to the working folder."""
 
+import math
 import re
 import time
 from collections import defaultdict
@@ -10,9 +11,9 @@ from rich.filesize import decimal
 
 from surefoot.checkpoints.catalog import WORKING
 from surefoot.jobs.credentials import has_credentials_name
-from surefoot.workers.elastic.time_budget import TimeBudget
 from surefoot.workers.open_files import Buffers
 from surefoot.workers.synced_folder import File, SyncedFolder, files_in
+from surefoot.workers.time_budget import TimeBudget
 
 LIMIT = 10_000, 64 * 10**9  # files and bytes
 # Every worker runs the script's set-up, so what is larger there is taken for a download.
@@ -22,24 +23,40 @@ _CHEAP = 0.02  # seconds for a scan
 
 
 class ScriptFolders(SyncedFolder):
-    """Names in the working folder begin with `WORKING`."""
-
     def __init__(self, output: Path, working: Path, warn: Callable[[str], None]) -> None:
         super().__init__(output)
+        self.working = WorkingFolder(working, warn)
+        self._buffers = Buffers()
+
+    def path_of(self, name: str) -> Path:
+        return self.working.path_of(name) if name.startswith(WORKING) else self.path / name
+
+    def scan(self, quick: bool = False) -> dict[str, File]:
+        files = super().scan() | self.working.scan(quick)
+        if files and self._buffers.flush({file.inode for file in files.values()}):
+            return super().scan() | self.working.scan(quick)
+        return files
+
+
+class WorkingFolder(SyncedFolder):
+    """Holds what has changed there since `unpacked_at`, or else now. Names begin with `WORKING`."""
+
+    def __init__(
+        self, path: Path, warn: Callable[[str], None], unpacked_at: float = math.inf
+    ) -> None:
+        super().__init__(path)
         self.limit = SETUP_LIMIT
         self.listed: set[str] = set()  # these stay, whatever the limit
-        self._working = working
         self._warn = warn
-        self._given = self._walk()  # the uploaded code, and later the downloads
+        # The uploaded code, and later the downloads.
+        self._given = {n: it for n, it in self._walk().items() if it.changed <= unpacked_at}
         self._changed: dict[str, File] = {}
         self._left_out: dict[str, File] = {}
         self._warned: set[str] = set()
         self._seconds, self._budget = 0.0, TimeBudget()
-        self._buffers = Buffers()
 
     def path_of(self, name: str) -> Path:
-        in_working = name.startswith(WORKING)
-        return self._working / name.removeprefix(WORKING) if in_working else self.path / name
+        return self.path / name.removeprefix(WORKING)
 
     def end_setup(self) -> None:
         if self.limit == SETUP_LIMIT:
@@ -48,26 +65,20 @@ class ScriptFolders(SyncedFolder):
             self.limit = LIMIT
 
     def scan(self, quick: bool = False) -> dict[str, File]:
-        """With `quick`, a working folder of very many files is looked at only now and then."""
-        files = self._scan(quick)
-        if files and self._buffers.flush({file.inode for file in files.values()}):
-            return self._scan(quick)
-        return files
-
-    def _scan(self, quick: bool) -> dict[str, File]:
+        """With `quick`, a folder of very many files is looked at only now and then."""
         if not (quick and self._seconds > _CHEAP and self._budget.delay):
             started = time.monotonic()
             with self._budget.spending():
-                changed = self.working_files()
+                changed = self.written()
             self._changed, self._seconds = self._within_limit(changed), time.monotonic() - started
-        return super().scan() | self._changed
+        return dict(self._changed)
 
-    def working_files(self) -> dict[str, File]:
+    def written(self) -> dict[str, File]:
         """Those that the script has made or changed, whatever the limit."""
         return {name: file for name, file in self._walk().items() if file != self._given.get(name)}
 
     def _walk(self) -> dict[str, File]:
-        found = files_in(self._working, _is_kept)
+        found = files_in(self.path, _is_kept)
         return {WORKING + name: file for name, file in found.items()}
 
     def _within_limit(self, changed: dict[str, File]) -> dict[str, File]:
@@ -92,7 +103,7 @@ class ScriptFolders(SyncedFolder):
                 self._warn(
                     f"{top} in the working folder is not kept: that would be more than "
                     f"{most_files:,} files or {decimal(most_bytes)} there. Write it to "
-                    "run.output_dir, which has no limit."
+                    "run.output_dir or SUREFOOT_CHECKPOINT_DIR, which have no limit."
                 )
         return kept
 
