@@ -2,14 +2,17 @@ import csv
 import io
 import math
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefoot.jobs.parsing import parse_spec
-from surefoot.protocol.reports import Event, MetricPoint, WorkerInfo
+from surefoot.media import Histogram, Image, encode
+from surefoot.protocol.reports import Event, MediaItem, MetricPoint, WorkerInfo
 from surefoot_dashboard import exports
 from tests.support.service import Api
+from tests.support.verbs import cli
 
 pytest_plugins = ["tests.support.servers", "tests.support.service"]
 
@@ -96,3 +99,31 @@ def test_prometheus_sees_jobs_and_the_cluster(api_home, database_url):
     assert value("surefoot_cluster_gpus") == 4
     assert value("surefoot_cluster_age_seconds") == pytest.approx(0, abs=60)
     assert value("surefoot_http_request_seconds_count", handler="submit_job", status="201") == 2
+
+
+def test_tensorboard_reads_the_media_and_an_empty_export_says_so(api, tmp_path):
+    job, export = api.submit(), ["--format", "tensorboard", "-o", tmp_path]
+    assert "has no points" in cli("export", job, *export).stderr
+    logged = {"said": "é", "seen": Image(np.eye(2, 3)), "spread": Histogram([1, 1, 3])}
+    api.record(job, [MediaItem(8, name, 4, *encode(it)) for name, it in logged.items()])
+    assert not cli("export", job, *export).stderr
+    assert "has no points" in cli("export", job, "-o", tmp_path / "all.csv").stderr
+    read = EventAccumulator(str(tmp_path)).Reload()
+    (image,), (text,), (spread,) = (
+        read.Images("seen"),
+        read.Tensors("said"),
+        read.Histograms("spread"),
+    )
+    assert (image.step, image.height, image.width) == (4, 2, 3)
+    assert text.tensor_proto.string_val == ["é".encode()]
+    assert read.PluginTagToContent("text").keys() == {"said"}
+    counts = spread.histogram_value.bucket
+    assert (counts[0], counts[-1], spread.histogram_value.sum) == (2, 1, 5)
+
+
+def test_the_oldest_media_go_first_past_the_limit(api, monkeypatch):
+    monkeypatch.setattr("surefoot.store.media.MOST_BYTES", 5000)
+    job = api.submit()
+    api.record(job, [MediaItem(8, "a", step, "text", b"x" * 976) for step in (0, 1, 2, 3, 3)])
+    assert api.http.get(f"/jobs/{job}/media").json()["items"][0]["steps"] == [2, 3]
+    assert api.http.get(f"/jobs/{job}/media/item?name=a&step=1").status_code == 404

@@ -113,7 +113,6 @@ def test_dotted_names_reach_into_params_and_leave_them_as_they_were():
         ),
         ("checkpoint: {keep_best: loss}", "checkpoint.keep_best", "a metric and a goal"),
         ("start_from: {job: a, step: last}", "start_from.step", "such as 2000, or best"),
-        (f"kind: torchrun\n{searching()}", "search", "kind: torchrun"),
         ("search: {metric: accuracy, params: {x: [1]}}", "search.goal", "is required"),
         (searching(more="trails: 5"), "search.trails", "did you mean trials?"),
         (searching(more="trials: 1001"), "search.trials", "less than or equal to 1000"),

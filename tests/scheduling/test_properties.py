@@ -17,6 +17,7 @@ SHAPES = [Shape.of(1, 1)] * 4 + [
     Shape.of(3),
     Shape.of(2, 1, {"market": "spot"}),
 ]
+PER_NODE = [Shape.of(1, 1).in_groups_of(2), Shape.of(1).in_groups_of(1)]
 GROUP = NodeGroup("new", max_nodes=3, cpus=8, gpus=2, labels={"market": "spot"})
 
 
@@ -26,7 +27,7 @@ def random_node(rng, name):
     return Node(name, rng.choice([4, 8, 16]), rng.choice([0, 1, 2, 4, 8]), labels, foreign=foreign)
 
 
-def something_happens(rng, world, name):
+def something_happens(rng, world, name, shapes):
     job = rng.choice([*world.jobs, None])
     node = rng.choice([*world.nodes, None])
     least = rng.choice([1, 1, 1, 2, 3, 6])
@@ -34,7 +35,7 @@ def something_happens(rng, world, name):
     match rng.choice("sssssffpuuulndaz"):
         case "s":
             options = {"owner": rng.choice("abc"), "priority": rng.choice([0, 0, 0, 1, 2])}
-            world.submit(name, least, most, shape=rng.choice(SHAPES), **options)
+            world.submit(name, least, most, shape=rng.choice(shapes), **options)
         case "f" if job:
             world.finish(job)
         case "p" if job:
@@ -76,6 +77,7 @@ def check(snapshot, decided):
         assert snapshot.groups or not (found.demand or found.keep)
         for node in given:
             assert not nodes[node].draining
+            assert given[node] == 1 or not job.shape.per_node
             assert dict(job.shape.labels).items() <= nodes[node].labels.items()
         if job.status == "started" and not found.requeue and not job.avoid:
             had = sum(n for id, n in job.assigned.items() if id in nodes and not nodes[id].draining)
@@ -95,17 +97,18 @@ def room_left(world, job):
         usable = not node.draining and node.id not in job.avoid
         if usable and dict(job.shape.labels).items() <= node.labels.items():
             by_gpus = gpus // job.shape.gpus if job.shape.gpus else cpu_units
-            room += min(cpu_units // job.shape.cpu_units, by_gpus)
+            fit = min(cpu_units // job.shape.cpu_units, by_gpus)
+            room += min(fit, 1 - job.assigned.get(node.id, 0)) if job.shape.per_node else fit
     return room
 
 
-def play(seed):
+def play(seed, shapes=SHAPES):
     rng = random.Random(seed)
     nodes = [random_node(rng, f"n{at}") for at in range(rng.randint(0, 5))]
     world = World(nodes, [GROUP] if seed % 3 == 0 else [])
     for turn in range(40):
         for event in range(rng.choice([0, 1, 1, 3])):
-            something_happens(rng, world, f"x{turn}.{event}")
+            something_happens(rng, world, f"x{turn}.{event}", shapes)
         before = replace(world.snapshot(), now=world.now + 1)
         check(before, world.turn())
     order = {"nodes": before.nodes[::-1], "jobs": before.jobs[::-1]}
@@ -148,6 +151,11 @@ def test_decisions_are_safe_and_come_to_rest(seeds):
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_so_are_those_with_the_same_number_of_workers_on_each_node(seed):
+    play(seed, SHAPES[3:] + PER_NODE * 2)
 
 
 @pytest.mark.parametrize("seed", range(10))

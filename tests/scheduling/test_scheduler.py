@@ -236,3 +236,16 @@ def test_use_that_is_about_to_end_is_waited_for_without_stopping_anyone():
     assert world.settle(3) == {"low": 2, "urgent": 0}
     world.nodes["n0"] = replace(world.nodes["n0"], unsettled=Amount())
     assert world.settle(1) == {"low": 2, "urgent": 2}
+
+
+def test_workers_per_node_takes_one_group_on_each_node_and_is_explained_in_workers():
+    world, pairs = World(gpu_nodes(8, 2, 1)), Shape.of(1, 1).in_groups_of(2)
+    world.submit("pairs", 1, 4, shape=pairs)
+    world.submit("too many", 3, shape=pairs)
+    world.submit("other", 1, 16)
+    assert world.settle() == {"pairs": 2, "too many": 0, "other": 7}
+    assert world.decided["pairs"].reason.startswith("It has room for 4 of up to 8 workers")
+    assert (
+        "it needs 6 workers of 1 GPU and 1 CPU, 2 to a node, and the cluster holds at most 4"
+        in world.decided["too many"].reason
+    )

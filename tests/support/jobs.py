@@ -4,6 +4,7 @@ import io
 import itertools
 import textwrap
 import zipfile
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +12,7 @@ from surefoot.checkpoints import catalog
 from surefoot.checkpoints.start import copy_start
 from surefoot.jobs.spec import JobSpec
 from surefoot.local_runner.runner import LocalRunner
-from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint
+from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint, Request
 from surefoot.storage import Storage
 from tests.support import devices
 
@@ -88,6 +89,12 @@ class Job(LocalRunner):
         assert report.phase == "failed", self.story()
         return report
 
+    def ask(self, what, steps=0):
+        """By worker, its answer to a request for a stack or a profile."""
+        self.orders = replace(self.orders, requests=(Request(len(self.records), what, steps),))
+        self.until(lambda report: len(self.events(what)) == len(report.workers))
+        return {event.worker: event.data for event in self.events(what)}
+
     def events(self, kind=None):
         return [r for r in self.records if isinstance(r, Event) and kind in (None, r.kind)]
 
@@ -109,7 +116,7 @@ class Job(LocalRunner):
         told = [
             f"{r.worker}| {r.text}" if isinstance(r, LogLine) else f"[{r.step}] {r.message}"
             for r in self.records
-            if not isinstance(r, MetricPoint)
+            if isinstance(r, LogLine | Event)
         ]
         return "\n".join([*told[-80:], self.report.reason, self.report.error or ""])
 

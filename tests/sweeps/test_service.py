@@ -12,7 +12,7 @@ import pytest
 from surefoot import Client
 from surefoot.checkpoints import catalog
 from surefoot.client import ClientError
-from surefoot.protocol.reports import MetricPoint
+from surefoot.protocol.reports import Event, MetricPoint
 from surefoot.sweeps import driver
 from tests.support.service import SCRIPT, Api
 from tests.support.verbs import as_json, cli
@@ -271,3 +271,15 @@ def test_the_verbs(api, tmp_path):
     cli("sweep", "delete", "tune", input="n\n", code=1)
     cli("sweep", "delete", "tune", "--yes")
     assert as_json("sweep", "list") == [] and api.is_empty()
+
+
+def test_a_sweep_stops_at_the_first_trial_that_never_read_a_searched_param(api):
+    sweep_id = api.submit_sweep({**GRID, "params": {"opt.lr": [1, 2, 3, 4]}})
+    first, second = api.trials(sweep_id, 2)
+    for trial, name in [(first, "op"), (second, "opt")]:
+        api.record(trial["job_id"], [Event(1, "params_unread", "", data={"names": [name]})])
+    finish(api, first, 1)
+    api.trials(sweep_id, 3)
+    finish(api, second, 1)
+    sweep = api.sweep(sweep_id, lambda it: states(it) == ["succeeded", "succeeded", "cancelled"])
+    assert sweep["state"] == "failed" and sweep["reason"].startswith("Trial 1 never read opt.lr")

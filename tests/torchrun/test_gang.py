@@ -228,3 +228,44 @@ def test_with_an_object_store_files_are_stored_before_each_restart():
     world.order(nodes={"b": 1})
     world.obey_halts()
     assert (world.collects, list(world.runs[2])) == (1, ["w2"])
+
+
+def test_with_workers_per_node_a_node_that_lacks_one_is_left_out():
+    world = World({"a": 2, "b": 2}, workers="2..4", workers_per_node=2)
+    answer = world._do
+    world._do = lambda action: isinstance(action, Start) or answer(action)
+    world.gang.exited(world.now, "w4", "crashed", "it died.")
+    world.settle()
+    world.obey_halts()
+    world.wait(61)
+    assert list(world.runs[2]) == ["w1", "w2"]
+    world.wait(70)
+    assert not world.halts  # w3 alone is no reason to grow
+
+
+def test_ranks_are_restarted_only_while_all_sit_still():
+    world = World({"a": 2})
+    for worker, stacks in [("w1", "in barrier"), ("w1", None), ("w2", "in read")]:
+        world.hear(worker, m.Still(1, stacks))
+        world.settle()
+    assert not world.halts
+    world.hear("w1", m.Still(1, "in barrier"))
+    world.settle()
+    world.obey_halts()
+    assert world.sizes == [2, 2]
+    assert any("Rank 0 (w1), in barrierRank 1 (w2), in read" in text for text in world.told)
+
+
+def test_a_recovery_lasts_until_the_script_logs_again():
+    world = World({"a": 2})
+    world.hear("w1", m.Logged(1, 120, 130))
+    world.gang.exited(world.now, "w2", "crashed", "it died.")
+    world.settle()
+    world.obey_halts()
+    world.wait(30)
+    world.hear("w1", m.Logged(2, 110, 115))
+    world.settle()
+    assert world.gang.failures.step == 115
+    assert world.told[-1] == (
+        "Training went on 30.00 s after the loss of w2. It redoes at least 21 steps."
+    )

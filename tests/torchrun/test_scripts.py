@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import textwrap
 from dataclasses import replace
 
 import pytest
@@ -14,28 +13,10 @@ from surefoot.local_runner.runner import LocalAttempt
 from surefoot.storage import Storage
 from surefoot_harness.ray_cluster import alive
 from surefoot_harness.waiting import until
-from tests.support.jobs import Job, run
+from tests.support.jobs import run
+from tests.support.torchrun import job_of, printed
 
 pytest_plugins = ["tests.support.servers"]
-
-PRELUDE = """
-import json, os, pathlib, signal, subprocess, sys, time
-rank = int(os.environ["RANK"])
-folder = pathlib.Path(os.environ.get("SUREFOOT_CHECKPOINT_DIR", "."))
-"""
-
-
-def job_of(folder, script, workers=1, **spec):
-    return Job(folder, PRELUDE + textwrap.dedent(script), workers, kind="torchrun", **spec)
-
-
-def printed(job, word, times=1):
-    def found():
-        return [line.split()[1:] for line in job.lines() if line.startswith(word)]
-
-    job.until(lambda _: len(found()) >= times)
-    assert len(found()) >= times, job.story()
-    return found()
 
 
 def test_a_script_gets_every_variable_that_torchrun_sets(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from surefoot.jobs.spec import JobSpec
@@ -90,6 +90,12 @@ def job_to_schedule(job: OpenJob, history: History, *, stopping: bool) -> model.
         grown_at=history.grown_at,
         shrunk_at=history.shrunk_at,
     )
+
+
+def in_workers(allocation: model.Allocation, shape: Shape) -> model.Allocation:
+    """With `workers_per_node`, the scheduler has counted nodes."""
+    nodes = {node: count * shape.workers for node, count in allocation.nodes.items()}
+    return replace(allocation, nodes=nodes, demand=allocation.demand * shape.workers)
 
 
 class ForeignUsage:
@@ -185,8 +191,9 @@ def cluster_view(
         if allocation.demand:
             shape = shape_of(row.spec)
             each = {"cpus": shape.cpus, "gpus": shape.gpus}
-            asked = allocation.demand * (row.spec.workers_per_node or 1)
-            demand.append({"job_id": job_id, "job_name": row.name, "workers": asked, **each})
+            demand.append(
+                {"job_id": job_id, "job_name": row.name, "workers": allocation.demand, **each}
+            )
     in_order = sorted(nodes, key=lambda node: (not node.head, node.hostname, node.id))
     return ClusterView(
         time=datetime.fromtimestamp(now, UTC),

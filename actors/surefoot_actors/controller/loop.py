@@ -187,8 +187,12 @@ class Controller:
         allocations = schedule(
             ClusterSnapshot(now, nodes, asking, settings.node_groups, settings.policy, lost)
         )
-        self._allocations = allocations
-        self._demand.show(allocations, {job.id: job.shape for job in asking}, self._nodes)
+        shapes = {job.id: job.shape for job in asking}
+        self._demand.show(allocations, shapes, self._nodes)
+        self._allocations = allocations = {
+            job_id: cluster_snapshot.in_workers(it, shapes[job_id])
+            for job_id, it in allocations.items()
+        }
         for job_id, allocation in allocations.items():
             self._apply(jobs[job_id], allocation, now)
         self._store.explain_waiting(allocations)

@@ -132,5 +132,5 @@ class Allocation:
     requeue: bool = False  # stop it with a checkpoint, and put it back in the queue
     promised: bool = False  # room is being made for it
     yielded: bool = False  # it gives workers to another job
-    demand: int = 0  # of its `Shape`, that the autoscaler should find new nodes for
+    demand: int = 0  # workers that the autoscaler should find new nodes for
     keep: frozenset[str] = frozenset()  # idle nodes that it waits to use, which must stay up

@@ -33,8 +33,8 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
             demand=claim.demand,
             keep=frozenset(plan.nodes[node].id for node in claim.keep),
         )
-    handed = _hand_over(plan, claim)
-    size, nodes = sum(handed.values()), {node: n * job.shape.workers for node, n in handed.items()}
+    nodes = _hand_over(plan, claim)
+    size = sum(nodes.values())
     if job.status == "queued" and size < job.min:
         keep = frozenset(nodes if plan.autoscaling else ())
         return Allocation({}, reasons.waiting_for_leavers(job, size), promised=True, keep=keep)
