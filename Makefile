@@ -46,15 +46,17 @@ $(STUB): tests/nccl/stub.cpp $(CUDA)/.installed
 test-nccl: $(STUB)
 	$(ON_STUB) PYTHONPATH=$(CURDIR)/$(CUDA) $(BIN)/pytest tests/nccl $(ARGS)
 
-# The oldest torch that pyproject.toml allows, on another Python than .venv's.
+# The oldest torch and frameworks that pyproject.toml allows, on another Python than .venv's.
 OLDEST := .tools/oldest
 OLDEST_PYTHON ?= python3.12
 
 $(OLDEST)/.installed: pyproject.toml constraints.txt
 	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
-	grep -v '^torch==' constraints.txt >$(OLDEST)/constraints.txt
+	grep -vE '^(torch|transformers|(pytorch-)?lightning|trl|peft|tokenizers|huggingface.hub)==' \
+		constraints.txt >$(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable . \
-		pytest pytest-timeout pytest-xdist $$(sed -n 's/.*"torch>=\(.*\)",/torch===\1.0/p' $<)
+		pytest pytest-timeout pytest-xdist $$(sed -n 's/.*"torch>=\(.*\)",/torch===\1.0/p' $<) \
+		transformers==5.2.0 lightning==2.4.0 pytorch-lightning==2.4.0 accelerate datasets peft trl
 	touch $@
 
 test-oldest: $(OLDEST)/.installed $(STUB)

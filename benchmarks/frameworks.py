@@ -104,7 +104,8 @@ def under_surefoot(name: str, script: str, folder: Path) -> tuple[float, float]:
             return measured(folder / "steps")
 
         report = runner.until(done)
-    assert (found := measured(folder / "steps")), report.error
+    found = measured(folder / "steps")
+    assert found, report.error
     return found
 
 

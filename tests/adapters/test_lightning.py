@@ -353,6 +353,7 @@ class Model(Model):
 """
     job = calmly(tmp_path, script(notice))
     assert_as_plain(job, tmp_path, script(notice))
+    assert len(job.events("drain")) == 1 and not job.events("worker_lost")
 
 
 @pytest.mark.parametrize(

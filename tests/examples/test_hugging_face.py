@@ -1,4 +1,4 @@
-"""The real DistilGPT2 on real Ray, with transformers installed by `pip:`."""
+"""The real DistilGPT2 on real Ray. What the examples list under `pip` is installed already."""
 
 import json
 import shutil
@@ -18,7 +18,6 @@ OFFLINE = {
     "HF_HOME": str(HUB),
     "HF_HUB_OFFLINE": "1",
     "PIP_NO_INDEX": "1",
-    "PIP_FIND_LINKS": str(HUB / "wheels"),
 }
 
 
@@ -37,6 +36,7 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)  # gigabytes, which pytest would keep
 
 
+@pytest.mark.long
 def test_the_fine_tune_is_the_same_through_a_kill_and_two_resizes(ray, folder):
     small = ["steps=6", "batch_size=4", "held_out=6", "max_length=32"]
     overrides = [f"params.{setting}" for setting in small]
@@ -49,6 +49,17 @@ def test_the_fine_tune_is_the_same_through_a_kill_and_two_resizes(ray, folder):
     assert "lm_head.weight" not in load(weights)  # it is left out only while it is still tied
 
 
+@pytest.mark.parametrize("name", ["trainer_lora", pytest.param("lightning_lora", marks=pytest.mark.long)])
+def test_an_unchanged_lora_script_is_the_same_through_a_kill_and_two_resizes(ray, folder, name):
+    overrides = ["params.steps=6", "params.length=8"]
+    calm, job = calm_and_disturbed(name, folder, overrides, [1, 2, 3, 5], **ray)
+    weights = job.artifact("adapter/adapter_model.safetensors")
+    assert weights == calm.artifact("adapter/adapter_model.safetensors")
+    assert all(it.any() for it in load(weights).values()) and len(job.metric("loss")) == 6
+    assert not job.events("warning") and not job.events("params_unread")
+
+
+@pytest.mark.long
 def test_a_trainer_script_goes_on_from_its_checkpoint_on_fewer_workers(ray, folder):
     command = "entrypoint=train.py --steps 6 --save-steps 3 --batch-size 2 --length 16"
     with example("hf_trainer", folder, 2, [command], **ray) as job:
