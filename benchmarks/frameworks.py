@@ -96,7 +96,7 @@ def under_surefoot(name: str, script: str, folder: Path) -> tuple[float, float]:
         "job", 1, JobSpec.model_validate(spec), str(folder), str(folder), breakpoints=(0,)
     )
     with LocalRunner(launch, 2, patience=300) as runner:
-        runner.until(lambda it: [worker.state for worker in it.workers] == ["training"] * 2)
+        runner.run_to(0)  # so that both take part from the first step
         runner.run_to(1, unless=lambda _: True)
 
         def done(_: object) -> object:

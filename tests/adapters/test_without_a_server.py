@@ -14,7 +14,8 @@ t.set_seed(0)
 config = t.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
 data = [{"input_ids": it, "labels": it} for it in torch.randint(16, (48, 5))]
 arguments = t.TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=2,
-    gradient_accumulation_steps=3, learning_rate=float(sys.argv[1]), use_cpu=True, save_strategy="no")
+    gradient_accumulation_steps=3, learning_rate=float(sys.argv[1]),
+    use_cpu=True, save_strategy="no")
 t.Trainer(t.GPT2LMHeadModel(config), arguments, train_dataset=data).train()
 """,
     "lightning": """
