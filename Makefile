@@ -49,14 +49,16 @@ test-nccl: $(STUB)
 # The oldest torch and frameworks that pyproject.toml allows, on another Python than .venv's.
 OLDEST := .tools/oldest
 OLDEST_PYTHON ?= python3.12
+# Those, and what they hold back.
+UNPINNED := torch|transformers|(pytorch-)?lightning|trl|peft|tokenizers|huggingface.hub|kernels
+UNPINNED := $(UNPINNED)|fsspec|packaging|virtualenv
 
 $(OLDEST)/.installed: pyproject.toml constraints.txt
 	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
-	grep -vE '^(torch|transformers|(pytorch-)?lightning|trl|peft|tokenizers|huggingface.hub)==' \
-		constraints.txt >$(OLDEST)/constraints.txt
+	grep -viE '^($(UNPINNED))==' constraints.txt >$(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable . \
 		pytest pytest-timeout pytest-xdist $$(sed -n 's/.*"torch>=\(.*\)",/torch===\1.0/p' $<) \
-		transformers==5.2.0 lightning==2.4.0 pytorch-lightning==2.4.0 accelerate datasets peft trl
+		transformers==5.3.0 lightning==2.4.0 pytorch-lightning==2.4.0 accelerate datasets peft trl
 	touch $@
 
 test-oldest: $(OLDEST)/.installed $(STUB)

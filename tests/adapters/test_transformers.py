@@ -127,8 +127,11 @@ def test_exact_mode_has_one_digest_with_dropout(tmp_path):
 
 
 def test_devices_multiply_the_accumulation(tmp_path):
-    job = calmly(tmp_path, script(), trainer={"devices": 2}, env={"ACCUMULATE": "2"})
-    assert_as_plain(job, tmp_path, script(), ACCUMULATE="4")
+    # Older versions also have Accelerate divide by the script's own count.
+    undivided = "trainer.accelerator.gradient_accumulation_steps = 1\noutput ="
+    text = script().replace("output =", undivided)
+    job = calmly(tmp_path, text, trainer={"devices": 2}, env={"ACCUMULATE": "2"})
+    assert_as_plain(job, tmp_path, text, ACCUMULATE="4")
 
 
 CASES = {

@@ -18,6 +18,7 @@ class Fetcher:
     ) -> None:
         """`fetch` gives the next batch, and whether it is its epoch's last."""
         self.done, self.fetched = False, 0
+        self._unused = False  # no batch has been taken since `__iter__`
         self._trainer, self._verifying, self._fetch = trainer, verifying, fetch
 
     def setup(self, combined: Any) -> None:
@@ -45,11 +46,16 @@ class Fetcher:
         return Reading(loader, per_step, limit=None if whole else limit)
 
     def __iter__(self) -> "Fetcher":
-        limit, self.done = self._limit(), False
+        if (
+            self._unused
+        ):  # Lightning may begin twice as it resumes, and a loader draws a seed each time
+            iter(self._combined).reset()
+        limit, self.done, self._unused = self._limit(), False, True
         private.set_length(self._combined, limit and math.ceil(limit / self._trainer.world_size))
         return self
 
     def __next__(self) -> tuple[Any, int, int]:
+        self._unused = False
         batch, self.done = self._fetch()
         return batch, 0, 0
 

@@ -106,7 +106,7 @@ class MicroBatches:
         with ExitStack() as stack:
 
             def backward(loss: Tensor, **_: Any) -> None:
-                losses.append(loss)
+                losses.append(loss / trainer.accelerator.gradient_accumulation_steps)
                 if type(trainer).training_step is not self._base.training_step:
                     stack.enter_context(_NoGradients())
 

@@ -12,7 +12,7 @@ from surefoot.adapters.transformers.events import Events
 from surefoot.adapters.transformers.training import Training
 from surefoot.training.errors import TrainingError
 
-OLDEST = 5, 2
+OLDEST = 5, 3
 _STEPS_IN_BACKWARD = ("lomo", "layerwise")  # in the names of optimisers
 
 

@@ -1,8 +1,22 @@
 """The few private parts of transformers that the adapter needs."""
 
+from collections.abc import Callable
 from typing import Any
 
-TRACK_TOKENS = "_track_num_input_tokens"
+TRACK_TOKENS, RUN_EPOCH = "_track_num_input_tokens", "_run_epoch"
+
+
+def run_epoch(trainer: Any, skipped: Callable[[], int], **keywords: Any) -> Any:
+    """Before 5.27.1, a short last step is taken only if the loop has counted all batches itself."""
+
+    class Length(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, counted: Any) -> bool:
+            return bool(counted + skipped() == int(self))
+
+    keywords["steps_in_epoch"] = Length(keywords["steps_in_epoch"])
+    return getattr(type(trainer), RUN_EPOCH)(trainer, **keywords)
 
 
 def use_one_gpu(args: Any) -> None:

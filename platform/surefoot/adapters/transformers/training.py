@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -31,6 +32,7 @@ class Training:
         # Places are an epoch and a call of `get_batch_samples` in it, both counted in this run.
         self._here, self._job_at = (-1, 0), (0, 0)
         self._first_epoch = self._batches = self._seen = 0  # the last two, of an epoch
+        self._skipped = 0  # this epoch's batches that the job had before this worker joined
         self._epoch_is_over = False
         self._control: Any = None  # the job's, while this worker counts up
         self._output: Any = None
@@ -73,6 +75,7 @@ class Training:
             stack.callback(log.removeFilter, self._is_worth_logging)
             log.addFilter(self._is_worth_logging)
             hooks = self._micro_batches.hooks() | {"get_batch_samples": self._get_batch_samples}
+            hooks[private.RUN_EPOCH] = partial(private.run_epoch, trainer, lambda: self._skipped)
             for name, hook in hooks.items():
                 stack.callback(vars(trainer).pop, name)
                 setattr(trainer, name, hook)
@@ -85,7 +88,7 @@ class Training:
     def _before_event(self, event: str) -> bool:
         state = self._trainer.state
         if event == "on_epoch_begin":
-            self._here, self._epoch_is_over = (self._here[0] + 1, 0), False
+            self._here, self._epoch_is_over, self._skipped = (self._here[0] + 1, 0), False, 0
         elif event == "on_step_end":
             assert self._loop is not None
             self._seen += len(self._loop.step.batch.sizes)
@@ -106,6 +109,7 @@ class Training:
             if self._job_at != here:
                 self._control, trainer.control = trainer.control, type(trainer.control)()
         if self._job_at != here:
+            self._skipped += trainer.args.gradient_accumulation_steps
             return [], None
         if self._control is not None:
             self._control, trainer.control = None, self._control
