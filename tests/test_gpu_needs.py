@@ -31,4 +31,4 @@ def test_its_core_runs_without_ray_and_the_servers_packages(tmp_path):
     ]
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     ran = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert "1 passed, 1 skipped" in ran.stdout, ran.stdout + ran.stderr
+    assert "1 passed, 2 skipped" in ran.stdout, ran.stdout + ran.stderr

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import psutil
+import socket
 import pytest
 
 from surefoot.checkpoints import catalog
@@ -124,7 +125,7 @@ catalog.write_file = hanging
 
 
 @pytest.mark.parametrize(
-    "blind", ["This node", pytest.param("The Ray head", marks=pytest.mark.slow)]
+    "blind", ["The node", pytest.param("The Ray head", marks=pytest.mark.slow)]
 )
 def test_storage_that_is_not_shared_is_refused_before_the_first_step(spread, site, tmp_path, blind):
     """The storage is under HOME, and one node's HOME lacks it."""
@@ -137,5 +138,6 @@ def test_storage_that_is_not_shared_is_refused_before_the_first_step(spread, sit
 
     with spread(mlp.SCRIPT, 2, change=under_home) as job:
         reason = job.fail().reason
-    assert reason.startswith(f"{blind} cannot see the job's files") and "must share" in reason
+    assert reason.startswith(blind) and "cannot see the job's files" in reason
+    assert socket.gethostname() in reason and "must share" in reason
     assert not job.metric("loss")

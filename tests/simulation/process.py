@@ -71,8 +71,8 @@ class WorkerProcess(Process):
 
 
 class _Worker(worker.Worker):
-    def _fetch_code(self):
-        code.Code.fetch(self.launch)
+    def enter(self, fetched, folder):
+        pass
 
     def _report(self, error):
         if isinstance(error, Ended | AssertionError):
@@ -83,6 +83,9 @@ class _Worker(worker.Worker):
 class _Heartbeat(Heartbeat):
     def _sample_stack(self):
         return "train.py:1", False
+
+    def _stuck_loaders(self):
+        return ""
 
     def _keep_measuring(self):
         pass
@@ -131,7 +134,8 @@ def simulating(world, stand_ins):
         (worker, "signal"): SimpleNamespace(signal=nothing, SIGTERM=None),
         (worker, "atexit"): at_exit,
         (worker, "print"): nothing,
-        (worker, "Capture"): lambda *_: SimpleNamespace(flush=nothing),
+        (worker, "Capture"): lambda *_: SimpleNamespace(flush=nothing, last_lines=()),
+        (worker, "stacks"): SimpleNamespace(allow_reading_children=nothing),
         (worker, "Heartbeat"): _Heartbeat,
         (elastic, "atexit"): at_exit,
         (elastic, "complete_writes"): nothing,

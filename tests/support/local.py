@@ -1,11 +1,14 @@
 """A script in this process, for cases that need no second worker: a job takes a second to start."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from surefoot.training.errors import TrainingError
 from surefoot.training.local import LocalSession, local_config
 from surefoot.training.run import hosting
+from surefoot.training.variables import namespaces
 from tests.support import cases
 
 
@@ -14,7 +17,8 @@ def locally(*parts, **settings):
     names = {"__name__": "__main__", "device": torch.device("cpu")}
     session = LocalSession(local_config(gpus=0, threads=1, **settings))
     try:
-        with hosting(session):
+        # Or the tests' own modules would be scanned as the script's.
+        with hosting(session), patch.object(namespaces, "_own_modules", lambda _: []):
             exec(cases.join("import surefoot; run = surefoot.init()", cases._HEAD, *parts), names)
             return names["result"]()
     finally:

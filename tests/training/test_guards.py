@@ -98,7 +98,7 @@ def test_an_error_that_one_worker_catches_cannot_skip_its_part_of_a_step(tmp_pat
         (("(loss_fn)", "(lambda b: model(b[0]))"), "of shape [2, 1]"),
         (("(loss_fn)", "(lambda b: {'loss': loss_fn(b), 'weight': -1})"), "must be 0 or more"),
         (("(loss_fn)", "(lambda b, c: loss_fn(b), carry=True)"), 'under "carry"'),
-        (("opt.step()", "step.log(name='x')"), "'name' must be one number"),
+        (("opt.step()", "step.log(name=['x'])"), "'name' must be one number"),
         (("steps(data", "steps(torch.utils.data.DataLoader(data)"), "Set batch_size in the"),
         (("batch_size=8", "batch_size=8.0"), "batch_size must be a whole number"),
         (("batch_size=8", "batch_size=80, drop_last=True"), "40 samples, too few"),

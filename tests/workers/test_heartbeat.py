@@ -11,7 +11,7 @@ def test_a_beat_is_of_one_moment_though_the_script_moves_on_meanwhile(monkeypatc
         waiting.__enter__()
         return stack
 
-    heart = heartbeat.Heartbeat(progress, mask)
+    heart = heartbeat.Heartbeat(progress, mask, 300)
     beats = [heart.beat()[0] for _ in range(3)]
     assert [(beat.ticks, beat.activity) for beat in beats] == [
         (0, "script"),
