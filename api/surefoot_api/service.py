@@ -12,6 +12,7 @@ from surefoot.storage import Storage
 from surefoot.store.database import Database
 from surefoot.store.jobs import Job, get_job, resolve_job
 from surefoot.store.vault import Vault
+from surefoot_api.changes import Changes
 
 
 class Service:
@@ -28,6 +29,7 @@ class Service:
         self.database = Database(settings.database_url)
         # Set it to end the event streams, which would otherwise hold up a graceful shutdown.
         self.closing = threading.Event()
+        self.changes = Changes(self.database, self.closing)
 
 
 async def _service(request: Request) -> Service:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from surefoot.jobs.states import FINISHED
 from surefoot.store.jobs import Job, get_job
+from surefoot.store.listing import Version, version_of
 from surefoot.store.metrics import read_metrics
 from surefoot.store.records import read_events, read_logs
 from surefoot.store.tokens import Identity
@@ -46,12 +47,13 @@ class Feed:
     system: bool = False
     caught_up: bool = False
     ended: bool = False
+    version: Version = ()  # of the job, at the last poll
     _shown: str = ""
 
     def poll(self, connection: Connection) -> list[ServerSentEvent]:
         """The next messages. The job comes after the records that led to its state."""
         job = get_job(connection, self.job_id)
-        self.caught_up = True
+        self.caught_up, self.version = True, version_of(job)
         messages = []
         for part, read in (
             ("logs", self._logs),

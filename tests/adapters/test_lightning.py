@@ -209,6 +209,12 @@ class Model(Model):
         loss = self.loss(batch)
         return None if batch_idx % 4 == 1 else loss
 """,
+    "a shorter loader that is shuffled again within an epoch": """
+loaders = [{"long": loaders[0], "short": DataLoader(data(12), 4, shuffle=True)}]
+class Model(Model):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch["long"]) + self.loss(batch["short"])
+""",
     "a meter, a global and a stored activation": """
 class Meter:
     def __init__(self):

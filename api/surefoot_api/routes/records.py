@@ -19,7 +19,6 @@ from surefoot_api.streaming import POSITION_PATTERN, Feed, Part, StreamPosition
 
 router = APIRouter(tags=["Events, logs and metrics"])
 
-POLL_SECONDS = 0.25
 Cursor = Annotated[int, Query(ge=0, lt=2**63, description="Only what is numbered above this")]
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 Search = Annotated[str | None, Query(max_length=1000, description="Text in a line, in any case")]
@@ -114,7 +113,7 @@ async def stream(
 
     while not feed.ended and not service.closing.is_set():
         if feed.caught_up:
-            await asyncio.sleep(POLL_SECONDS)
+            await service.changes.wait(job.id, feed.version)
         try:
             messages = await run_in_threadpool(poll)
         except (HTTPException, NoSuchJob, *DATABASE_OUTAGES):

@@ -21,6 +21,7 @@ from surefoot.training.variables.kinds import Public
 from surefoot.training.variables.namespaces import is_own
 
 _UNSET = dict.fromkeys(["shuffle", "sampler", "batch_sampler", "contiguous", "collate_fn"])
+_STEPS_KEPT = 4  # the last, this one and those that are read ahead
 
 
 @dataclass
@@ -98,24 +99,24 @@ class WholeLoader(Public):
 
     def __init__(self, job: Job, reading: Reading) -> None:
         self._job, self._reading = job, reading
-        self._after_first: random_state.State | None = None
+        self._states: dict[int, random_state.State] = {}  # after each of the latest batches
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
         """A worker that joins reads the epoch again, from the same random numbers."""
         self.random_state = pack(random_state.get_state(), "the random state")
 
-    def end_first_step(self) -> None:
-        """The script draws on from where its loader has left off."""
-        assert self._after_first is not None
-        self._job.random.state = self._after_first
+    def hand_over_random_state(self, offset: int, batches: int) -> None:
+        """The script draws on from where its loader has left off, for as long as only that draws."""
+        first, random = offset * self._reading.per_step, self._job.random
+        if not first or random_state.same(random.state, self._states[first - 1]):
+            random.state = self._states[first + batches - 1]
 
     def __iter__(self) -> Iterator[Any]:
         random_state.set_state(unpack(self.random_state))
         batches = self._reading.of_epoch(self._job, iter(self._reading.loader))
         for number, batch in enumerate(batches):
-            state = random_state.get_state()
-            if not number:
-                self._after_first = state
+            self._states[number] = state = random_state.get_state()
+            self._states.pop(number - _STEPS_KEPT * self._reading.per_step, None)
             yield batch
             random_state.set_state(state)

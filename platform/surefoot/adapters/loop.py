@@ -114,8 +114,9 @@ class TrainingLoop:
         with job.random.put_aside():
             if (step := next(self._steps, None)) is None:
                 raise Replayed
-            if isinstance(self._data, WholeLoader) and not self._session.state.position.offset:
-                self._data.end_first_step()
+            if isinstance(self._data, WholeLoader):
+                offset = self._session.state.position.offset
+                self._data.hand_over_random_state(offset, len(step.batch.sizes))
             self.step = step
             if self._needs_all():
                 step.load(range(len(step.batch.sizes)))

@@ -24,6 +24,11 @@ def set_state(state: State) -> None:
     torch.set_rng_state(state[2].cpu())
 
 
+def same(one: State, other: State) -> bool:
+    numpys = all(map(np.array_equal, one[1], other[1]))
+    return one[0] == other[0] and numpys and one[2].cpu().equal(other[2].cpu())
+
+
 class RandomState:
     def __init__(self) -> None:
         self.state = get_state()  # as it was put aside

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, TypeAdapter
@@ -16,6 +16,19 @@ Sort = Literal[
     "created_at", "-created_at", "name", "-name", "owner", "-owner", "state", "-state",
     "priority", "-priority", "step", "-step", "seconds_run", "-seconds_run",
 ]  # fmt: skip
+
+
+Version = tuple[Any, ...]  # it differs once a job has anything new to show
+_VERSION = ("event_count", "log_count", "metric_count", "state", "reason", "step", "seconds_run")
+
+
+def version_of(job: Job) -> Version:
+    return tuple(getattr(job, name) for name in _VERSION)
+
+
+def read_versions(connection: Connection, job_ids: Collection[str]) -> dict[str, Version]:
+    query = select(jobs.c.id, *(jobs.c[name] for name in _VERSION)).where(jobs.c.id.in_(job_ids))
+    return {job_id: tuple(version) for job_id, *version in connection.execute(query)}
 
 
 class BadCursor(ValueError):
