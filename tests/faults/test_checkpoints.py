@@ -3,10 +3,10 @@
 import os
 import resource
 import shutil
+import socket
 from dataclasses import replace
 
 import psutil
-import socket
 import pytest
 
 from surefoot.checkpoints import catalog

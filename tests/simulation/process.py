@@ -12,7 +12,7 @@ from fsspec import register_implementation
 from fsspec.implementations.memory import MemoryFileSystem
 
 from surefoot.training.variables import kinds, namespaces
-from surefoot.workers import code, main, worker
+from surefoot.workers import main, worker
 from surefoot.workers.elastic import main as elastic
 from surefoot.workers.elastic import spot_checks
 from surefoot.workers.heartbeat import Heartbeat

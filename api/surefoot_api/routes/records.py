@@ -1,6 +1,5 @@
 """A job's events, logs and metrics, in pages and as a stream."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Annotated, get_args
 
