@@ -62,7 +62,7 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed $(STUB)
-	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow' $(LIBRARY) tests/checkpoints $(ARGS)
+	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow' $(LIBRARY) tests/adapters tests/checkpoints $(ARGS)
 	$(OLDEST)/bin/pytest tests/actors -k grow $(ARGS)
 	$(ON_STUB) $(OLDEST)/bin/pytest tests/nccl $(ARGS)
 

@@ -1,8 +1,11 @@
 import math
+from contextlib import ExitStack
 
 import pytest
 
 from surefoot.protocol.reports import MetricPoint
+from surefoot_api import changes, streaming
+from surefoot_harness.waiting import until
 from tests.support.service import Api
 
 pytest_plugins = ["tests.support.servers", "tests.support.service"]
@@ -60,6 +63,35 @@ def test_a_live_stream_ends_once_its_job_has_finished_and_is_drained(api):
         *rest, final, end = messages
     assert collect(rest) == (["last words"], [], {})
     assert (final.json()["state"], end.event) == ("failed", "end")
+
+
+def test_idle_streams_share_one_query_and_only_those_of_a_changed_job_wake(api, monkeypatch):
+    asked, woken = [], []
+    read_versions, poll = changes.read_versions, streaming.Feed.poll
+
+    def counted_read(connection, job_ids):
+        asked.append(job_ids)
+        return read_versions(connection, job_ids)
+
+    def counted_poll(feed, connection):
+        woken.append(feed.job_id)
+        return poll(feed, connection)
+
+    monkeypatch.setattr(changes, "_LONGEST_WAIT", 600)
+    monkeypatch.setattr(changes, "read_versions", counted_read)
+    monkeypatch.setattr(streaming.Feed, "poll", counted_poll)
+    jobs = [api.submit() for _ in range(5)]
+    with ExitStack() as stack:
+        streams = [
+            iter(stack.enter_context(api.http.sse(f"/jobs/{job}/stream?include=logs")))
+            for job in jobs
+        ]
+        for messages in streams:
+            next(messages)
+        until(lambda: asked.count(set(jobs)) >= 3)
+        api.print(jobs[2], "news")
+        assert collect([next(streams[2])])[0] == ["news"]
+        assert woken == [*jobs, jobs[2]]
 
 
 def test_a_stream_does_not_outlive_its_token(api):

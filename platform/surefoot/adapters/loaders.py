@@ -107,7 +107,7 @@ class WholeLoader(Public):
         self.random_state = pack(random_state.get_state(), "the random state")
 
     def hand_over_random_state(self, offset: int, batches: int) -> None:
-        """The script draws on from where its loader has left off, for as long as only that draws."""
+        """The script draws on from where its loader left off, as long as only that draws."""
         first, random = offset * self._reading.per_step, self._job.random
         if not first or random_state.same(random.state, self._states[first - 1]):
             random.state = self._states[first + batches - 1]
