@@ -3,12 +3,13 @@
     python benchmarks/supervisor.py [--quick]
 
 Times are CPU seconds in the supervisor's own code. Ray's cost for each call comes on top, so the
-calls and bytes that would pass through it are counted too. The size of the keys with which Gloo
-connects is measured on real groups of 2 and 4, and extended in a straight line.
+calls and bytes that would pass through it are counted too. The key with which Gloo connects is
+taken from a real group, and given eight random bytes for each worker's address and port.
 """
 
 import argparse
 import pickle
+import random
 import tempfile
 import threading
 import time
@@ -29,7 +30,7 @@ SECONDS = dict.fromkeys(["data", "compute", "waiting", "communication"], 1.0)
 
 
 @cache
-def measured_key_bytes(size: int) -> int:
+def measured_key(size: int) -> bytes:
     """What one member of a real Gloo group tells each of the others."""
     keys: list[dict[str, bytes]] = [{} for _ in range(size)]
 
@@ -46,12 +47,7 @@ def measured_key_bytes(size: int) -> int:
         thread.start()
     for thread in threads:
         thread.join()
-    return sum(len(name) + len(value) for name, value in keys[0].items())
-
-
-def key_bytes(size: int) -> int:
-    two, four = measured_key_bytes(2), measured_key_bytes(4)
-    return two + (four - two) * (size - 2) // 2
+    return b"".join(keys[0].values())
 
 
 class Job:
@@ -63,7 +59,8 @@ class Job:
         self.orders = Orders({f"node{number}": PER_NODE for number in range(size // PER_NODE)})
         self.started: list[str] = []
         self.sent: list[m.Message] = []
-        self.calls = self.ticks = 0
+        self.heard: list[list[m.Message]] = []
+        self.ticks = 0
         self.plan = m.Regroup(0, ())
         self.supervisor = Supervisor(Launch(f"job{size}", 1, spec, storage, ""), self)
 
@@ -83,15 +80,20 @@ class Job:
         beat = m.Beat(self.ticks, 1, self.plan.generation, step=1, seconds=SECONDS)
         for worker in workers:
             said = message(worker)
-            self.supervisor.hear(worker, [beat] if said is None else [said, beat])
-            self.calls += 1
+            self.supervisor.hear(worker, heard := [beat] if said is None else [said, beat])
+            self.heard.append(heard)
         self.supervisor.tick()
 
     def regroup(self) -> None:
         number, members = self.plan.generation, self.plan.members
-        keys = {"key": bytes(key_bytes(len(members)))}
+        key = measured_key(4)
+
+        def keys(me: str) -> m.Keys:
+            own = {f"gloo/0/{me}": key[:-8] + random.randbytes(8)}
+            return m.Keys("group", tuple(w for w in members if w != me), own)
+
         self.say(members, lambda _: m.Arrived(number))
-        self.say(members, lambda me: m.Keys("group", tuple(w for w in members if w != me), keys))
+        self.say(members, keys)
         self.say(members, lambda _: m.Stepped(number, 1))
 
     def begin(self) -> None:
@@ -128,14 +130,15 @@ class Job:
         assert self.plan.members == members[1:]
 
     def measure(self, what: str, act: Callable[[], None]) -> None:
-        self.sent, self.calls = [], 0
+        self.sent, self.heard = [], []
         began = time.process_time()
         act()
         seconds = time.process_time() - began
         sizes = {id(message): message for message in self.sent}
         weights = {key: len(pickle.dumps(message)) for key, message in sizes.items()}
         megabytes = sum(weights[id(message)] for message in self.sent) / 1e6
-        figures = f"{seconds:.3f} | {self.calls} | {len(self.sent)} | {megabytes:.1f}"
+        heard = f"{len(self.heard)} | {sum(len(pickle.dumps(it)) for it in self.heard) / 1e6:.1f}"
+        figures = f"{seconds:.3f} | {heard} | {len(self.sent)} | {megabytes:.1f}"
         print(f"| {sum(self.orders.nodes.values())} | {what} | {figures} |", flush=True)
 
 
@@ -143,11 +146,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--quick", action="store_true", help="stop at 64 workers")
     sizes = (8, 64) if parser.parse_args().quick else (8, 64, 256, 1024)
-    print(
-        f"A member's Gloo keys take {key_bytes(2)} bytes in a pair, {key_bytes(1024)} at 1,024.\n"
-    )
-    print("| Workers | What | CPU seconds | Calls in | Messages out | MB out |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    pair, eight = len(measured_key(2)), len(measured_key(8))
+    print(f"A member's Gloo key takes {pair} bytes in a pair, and {eight} among eight.\n")
+    print("| Workers | What | CPU seconds | Calls in | MB in | Messages out | MB out |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as storage:
         for size in sizes:
             job = Job(storage, size)

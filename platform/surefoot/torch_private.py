@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that a new release of torch has one file to check."""
 
+import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -84,6 +85,8 @@ def new_gloo_group(
 ) -> Any:
     """On the interface that has the address `host`. The last two are timeouts."""
     gloo: Any = dist.ProcessGroupGloo
+    # Or each member's address would come with a number for every other member.
+    os.environ["GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"] = "1"
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=host)]
     options._timeout = connect

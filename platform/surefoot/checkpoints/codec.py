@@ -86,6 +86,9 @@ class Encoder:
         if kind in (Tensor, torch.nn.Parameter):
             return self._tensor(value.detach(), path)
         if kind is list:
+            kinds = set(map(type, value))
+            if kinds <= {int, str} or (kinds == {float} and all(map(math.isfinite, value))):
+                return value.copy()  # a history of numbers may be long
             return [self.encode(item, f"{path}[{i}]") for i, item in enumerate(value)]
         if kind in _COLLECTIONS.values():
             return {_TAGS[kind]: self.encode(list(value), path)}

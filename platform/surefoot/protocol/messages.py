@@ -1,5 +1,7 @@
 """What a supervisor and its workers tell each other. Each direction keeps its order."""
 
+import pickle
+import zlib
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -185,6 +187,13 @@ class Begin:
 
 
 @dataclass(frozen=True)
+class Joiners:
+    """To the leader: whether workers are replaying the script, and so read its checkpoints."""
+
+    replaying: bool
+
+
+@dataclass(frozen=True)
 class Regroup:
     """Leave the present group at once for this one. The first member leads."""
 
@@ -244,6 +253,22 @@ class Keys:
     topic: str
     to: tuple[str, ...]
     items: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class KeyBatch:
+    """The `Keys` of several members, the receiver's too. They differ in little but their ports."""
+
+    topic: str
+    compressed: bytes
+
+    @classmethod
+    def of(cls, topic: str, items: dict[str, bytes]) -> "KeyBatch":
+        return cls(topic, zlib.compress(pickle.dumps(items)))
+
+    @property
+    def items(self) -> dict[str, bytes]:
+        return pickle.loads(zlib.decompress(self.compressed))
 
 
 @dataclass(frozen=True)
@@ -378,6 +403,7 @@ Message = (
     | Finished
     | Failed
     | Begin
+    | Joiners
     | Regroup
     | Connect
     | Park
@@ -387,6 +413,7 @@ Message = (
     | TakeProfile
     | Leave
     | Keys
+    | KeyBatch
     | Entry
     | Cursor
     | Published

@@ -11,6 +11,7 @@ from surefoot.supervision.actions import Cause, Emit, Kill, Outcome, Send, Start
 from surefoot.supervision.backlog import Backlog
 from surefoot.supervision.committer import Committer, Result, Superseded, Unshared
 from surefoot.supervision.gang import Gang
+from surefoot.supervision.keys import KeyRelay
 from surefoot.supervision.machine import Machine
 from surefoot.supervision.membership import Membership
 from surefoot.supervision.roster import LOGICAL_GPUS, Status
@@ -46,6 +47,9 @@ class Supervisor:
         self._committer = Committer(launch)
         self._last_attempt = 0
         self._entries: dict[int, m.Entry] = {}
+        self._cursor: m.Cursor | None = None
+        self._keys = KeyRelay()
+        self._told_of_joiners: str | None = None  # the leader that knows of some
         self._published: m.Published | None = None
         self._restored: m.Restored | None = None
         self._storage_failing = False
@@ -166,12 +170,12 @@ class Supervisor:
             case m.Beat(in_step=True) if roster.workers[name].admitted:
                 self._note_loop(message)
             case m.Keys():
-                passed_on = m.Keys(message.topic, (), message.items)
-                for peer in message.to:
-                    self._fleet.send(peer, passed_on)
+                self._keys.add(name, message)
             case m.Entry() | m.Cursor() if roster.workers[name].present:
                 if isinstance(message, m.Entry):
                     self._entries[message.call] = message
+                else:
+                    self._cursor = message
                 for worker in roster.having(Status.STARTING, Status.READY):
                     if worker.hello is not None and worker.id != name:
                         self._fleet.send(worker.id, message)
@@ -271,12 +275,24 @@ class Supervisor:
                     self._emit(action)
                 case Send(message=m.Begin(founder=founder)):
                     if founder:  # what was recorded after the checkpoint will be done again
-                        self._entries.clear()
-                    known = [self._published] if self._published and not founder else []
+                        self._entries, self._cursor = {}, None
+                    known = [it for it in (self._published, self._cursor) if it and not founder]
                     for message in (*self._entries.values(), *known, action.message):
                         self._fleet.send(action.worker, message)
                 case Send():
                     self._fleet.send(action.worker, action.message)
+        for member, keys in self._keys.take():
+            self._fleet.send(member, keys)
+        if isinstance(self.machine, Membership):
+            self._tell_of_joiners()
+
+    def _tell_of_joiners(self) -> None:
+        members, before = self.machine.members, self._told_of_joiners
+        replaying = members and self.machine.roster.having(Status.STARTING, Status.READY)
+        self._told_of_joiners = now = members[0].id if replaying else None
+        if now != before:
+            for leader in filter(None, (before, now)):
+                self._fleet.send(leader, m.Joiners(leader == now))
 
     def _emit(self, event: Emit) -> None:
         step = self.machine.failures.step

@@ -124,7 +124,7 @@ class SupervisorChannel:
         while True:
             for message in self._wire.receive():
                 with self._heard:
-                    if isinstance(message, m.Keys):
+                    if isinstance(message, m.KeyBatch):
                         self._keys[message.topic].update(message.items)
                     elif isinstance(message, m.Entry):
                         self.entries[message.call] = message

@@ -12,12 +12,13 @@ from surefoot.checkpoints.codec import Encoder, Spares, pack, unpack
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.errors import TrainingError
 from surefoot.training.outputs import take_apart
-from surefoot.training.state import loop_end
+from surefoot.training.state import delta, loop_end
 from surefoot.training.state.records import HELD_BYTES
 from surefoot.training.state.training_state import TrainingState
 from surefoot.training.variables.namespaces import call_site
 
 _INLINE_BYTES = 1024  # less is part of the entry, which is never dropped
+_WHOLE_BYTES = 256  # a longer value of `run.state` is recorded as a difference
 
 
 class Recorded(NamedTuple):
@@ -31,7 +32,7 @@ class Journal:
         self.gap = False  # the replay has lacked a record, so variables may be wrong
         self.lacks_weights = False  # of the loop that was replayed last
         self._state = state
-        # `run.state` at the last loop's end. An entry holds only the keys that changed since.
+        # `run.state` at the last loop's end. An entry holds only what has changed since.
         self._values: dict[Any, bytes] = {}
         # By site and kind, the last that was replayed. It stands in for those that are dropped.
         self._latest: dict[tuple[str, str], Any] = {}
@@ -48,7 +49,7 @@ class Journal:
             "call": "steps",
             "step": position.step,
             "epoch": position.epoch + bool(position.offset),
-            "values": {k: None if v == before.get(k) else v for k, v in self._values.items()},
+            "values": {key: _change(before.get(key), it) for key, it in self._values.items()},
             "records": {},
         }
         contents = {
@@ -124,7 +125,9 @@ class Journal:
                     "their files back, or take the weights into a new job with start_from.only."
                 )
             return result, own
-        self._values = {key: new or self._values[key] for key, new in entry["values"].items()}
+        self._values = {
+            k: _changed(self._values.get(k, b""), it) for k, it in entry["values"].items()
+        }
         state.position.step, state.position.epoch = entry["step"], entry["epoch"]
         if not recorded.just_loaded:
             self._put_back(entry, recorded)
@@ -159,6 +162,16 @@ class Journal:
     def end_replay(self) -> None:
         self._latest.clear()
         self.lacks_weights = False
+
+
+def _change(old: bytes | None, new: bytes) -> bytes | delta.Delta | None:
+    if old == new:
+        return None
+    return new if old is None or len(new) <= _WHOLE_BYTES else delta.delta(old, new)
+
+
+def _changed(old: bytes, change: bytes | delta.Delta | None) -> bytes:
+    return delta.apply(old, change) if isinstance(change, tuple) else change or old
 
 
 def _require_same_call(entry: dict[str, Any], call: str, line: str) -> None:

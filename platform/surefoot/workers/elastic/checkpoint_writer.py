@@ -48,7 +48,10 @@ class CheckpointWriter:
         self._waiting: deque[Draft] = deque()
         self._records: dict[str, Snapshot] = {}  # not yet written; they outlast their draft
         self._spot_check: tuple[str, bytes] | None = None
-        self.best_step = -1  # its snapshot gives way to none
+        self._deferred: Draft | None = None  # any later one takes its place
+        self._deferred_check: bytes | None = None
+        self._deferred_until = self._queued_at = 0.0
+        self._best_step = -1  # its snapshot gives way to none
         self._writing = False
         self._spares = Spares()
         self._changed = threading.Condition()
@@ -60,24 +63,50 @@ class CheckpointWriter:
     def busy(self) -> bool:
         return self._writing or bool(self._waiting or self._spot_check)
 
-    def save(self, draft: Draft) -> None:
-        room = min(_BACKLOG_COUNT, _BACKLOG_BYTES // (draft.snapshot.size + 1))
+    def save(self, draft: Draft, interval: float = 0.0) -> None:
+        """It may be deferred until `interval` seconds after the last one that was not."""
         with self._changed:
-            others = [it for it in self._waiting if it.step != self.best_step]
-            dropped = set(map(id, others[: max(0, len(others) - room)]))
-            self._waiting = deque(it for it in self._waiting if id(it) not in dropped)
-            self._waiting.append(draft)
             self._records = {
                 folder: record
                 for folder, held in draft.records.items()
                 if (record := held or self._records.get(folder))
             }
+            self._deferred, self._deferred_check = draft, None
+            self._deferred_until = self._queued_at + interval
+            must = draft.step == self._best_step or draft.snapshot.size > _BACKLOG_BYTES
+            if must or time.monotonic() >= self._deferred_until:
+                self.hurry()
             self._changed.notify_all()
+
+    def hurry(self) -> None:
+        """Write the one that was deferred."""
+        with self._changed:
+            draft, self._deferred = self._deferred, None
+            if draft is None:
+                return
+            room = min(_BACKLOG_COUNT, _BACKLOG_BYTES // (draft.snapshot.size + 1))
+            others = [it for it in self._waiting if it.step != self._best_step]
+            dropped = set(map(id, others[: max(0, len(others) - room)]))
+            self._waiting = deque(it for it in self._waiting if id(it) not in dropped)
+            self._waiting.append(draft)
+            self._queued_at = time.monotonic()
+            if self._deferred_check is not None:
+                self._spot_check = draft.name, self._deferred_check
+            self._changed.notify_all()
+
+    def keep(self, best_step: int) -> None:
+        with self._changed:
+            self._best_step = best_step
+            if self._deferred is not None and self._deferred.step == best_step:
+                self.hurry()
 
     def save_spot_check(self, checkpoint: str, data: bytes) -> None:
         with self._changed:
-            self._spot_check = checkpoint, data
-            self._changed.notify_all()
+            if self._deferred is not None and self._deferred.name == checkpoint:
+                self._deferred_check = data
+            else:
+                self._spot_check = checkpoint, data
+                self._changed.notify_all()
 
     def take_spares(self) -> Spares:
         """The memory of the snapshot that was written last, for the next one."""
@@ -87,6 +116,7 @@ class CheckpointWriter:
 
     def finish(self, timeout: float) -> None:
         with self._changed:
+            self.hurry()
             self._changed.wait_for(lambda: not self.busy, timeout)
 
     def _keep_writing(self) -> None:
@@ -94,7 +124,7 @@ class CheckpointWriter:
             with self._changed:
                 self._writing = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._waiting or self._spot_check)
+                self._wait_for_work()
                 self._writing = True
                 spot_check, self._spot_check = self._spot_check, None
             if spot_check is None:
@@ -103,6 +133,14 @@ class CheckpointWriter:
             with suppress(Exception):  # the checkpoint is whole without it
                 catalog.require_present(self._job)
                 self._job.write(f"{catalog.SPOT_CHECKS}/{spot_check[0]}", spot_check[1])
+
+    def _wait_for_work(self) -> None:
+        self._changed.wait_for(lambda: self.busy or self._deferred)
+        while not self._changed.wait_for(
+            lambda: self.busy, self._deferred_until - time.monotonic()
+        ):
+            if time.monotonic() >= self._deferred_until:
+                self.hurry()
 
     def _write_oldest(self) -> None:
         with self._changed:

@@ -14,6 +14,9 @@ from surefoot.workers.elastic.output_files import OutputFiles
 from surefoot.workers.elastic.stamps import Stamper
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
+LOOP_END = "end of a loop"
+_LOOP_ENDS_EVERY = 60.0  # seconds
+
 
 class Checkpointer:
     def __init__(
@@ -36,6 +39,8 @@ class Checkpointer:
         self.best = policy.keep_best
         self._score: m.Best | None = None  # the best that this worker has seen
         self._score_sent = True
+        self.saved_step: int | None = None  # of this worker's last checkpoint
+        channel.handlers[m.Joiners] = lambda _: self.writer.hurry()
 
     def note_metrics(self, values: dict[str, float], in_step: bool, leading: bool) -> None:
         """One that is logged in a step belongs to the weights at that step's end."""
@@ -52,7 +57,8 @@ class Checkpointer:
 
     def _send_score(self) -> None:
         if self._score is not None and not self._score_sent:
-            self._score_sent, self.writer.best_step = True, self._score.step
+            self._score_sent = True
+            self.writer.keep(self._score.step)
             self._channel.send(self._score)
 
     def due_by_clock(self) -> bool:
@@ -98,5 +104,14 @@ class Checkpointer:
             calls=len(state.journal),
             final=final,
         )
-        self.writer.save(draft)
+        self.writer.save(draft, self._interval() if reason == LOOP_END else 0.0)
+        self.saved_step = draft.step
         return draft.name
+
+    def _interval(self) -> float:
+        """For a loop's end. Once a replay does without some loops, not each needs a checkpoint."""
+        policy, joiners = self._policy, self._channel.latest(m.Joiners)
+        by_steps = policy.every_steps and self._state.position.step % policy.every_steps == 0
+        if by_steps or not self._state.records.dropped or (joiners and joiners.replaying):
+            return 0.0
+        return min(policy.every or _LOOP_ENDS_EVERY, _LOOP_ENDS_EVERY)

@@ -35,7 +35,11 @@ def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeou
         checkpointer, state = session.checkpointer, session.state
         checkpointer.writer.finish(checkpoint_timeout)
         state.tracked = tracked = state.tracked.refreshed()
-        if session.loop_end_weights not in (None, fingerprints(it for _, it in tracked.weights())):
+        # The last loop's checkpoint may have been lost with the leader that took it.
+        if session.loop_end_weights is not None and (
+            checkpointer.saved_step != state.position.step
+            or session.loop_end_weights != fingerprints(it for _, it in tracked.weights())
+        ):
             checkpointer.save(checkpointer.capture_final(), "end of the script", final=True)
             checkpointer.writer.finish(checkpoint_timeout)
         if session.tracing:

@@ -7,6 +7,7 @@ from surefoot.protocol import messages as m
 from surefoot.training.strategies.base import Strategy
 from surefoot.workers.elastic.checkpointer import Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
+from surefoot.workers.elastic.known_tensors import KnownTensors
 from surefoot.workers.elastic.leader import Leader
 from surefoot.workers.elastic.output_files import OutputFiles
 from surefoot.workers.elastic.spot_checks import SpotChecks
@@ -28,6 +29,9 @@ class Handover:
     checkpointer: Checkpointer
     spot_checks: SpotChecks
     _received: Snapshot | None = None
+
+    def __post_init__(self) -> None:
+        self.known = KnownTensors(self.strategy.state)
 
     def run(self) -> Snapshot | None:
         """Returns the job's state to a joiner. One that leaves returns only for a spot check."""
@@ -75,7 +79,7 @@ class Handover:
             # A joiner that got the state in an earlier try has not loaded it yet.
             snapshot = self._received or self.strategy.export_state(copy=False)
             with group.doing("communication"):
-                transfer.send(snapshot)
+                transfer.send(snapshot, {} if self._received else self.known.label(snapshot))
         else:
             with group.doing("communication"):
-                self._received = transfer.receive()
+                self._received = transfer.receive(self.known.find)

@@ -16,6 +16,8 @@ from surefoot.workers.elastic.handover import Handover
 from surefoot.workers.elastic.replay import Replay
 from surefoot.workers.elastic.start_state import StartState
 
+_CAUGHT_UP = 0.2  # seconds of reading: what the others do meanwhile leaves less than that to read
+
 
 class Joining:
     def __init__(self, handover: Handover, replay: Replay, journal: Journal) -> None:
@@ -90,6 +92,7 @@ class Joining:
     def _wait_for_admission(self, call: int, stream: Source | None) -> None:
         """Or for the call's entry, if that comes first. What is slow is done before `Ready`."""
         channel, group, variables = self._channel, self._handover.group, self._state.variables
+        self._handover.known.prepare()
         if stream is not None:
             variables.begin_loop()
         while stream is not None and (cursor := channel.latest(m.Cursor)) and cursor.call == call:
@@ -97,7 +100,7 @@ class Joining:
             with reseeding(variables.generators):
                 stream.seek(cursor.bookmarks)
                 stream.batch(*cursor.place)
-            if time.monotonic() - started < 1:  # near enough that the others will hardly wait
+            if time.monotonic() - started < _CAUGHT_UP:
                 break
         channel.send(m.Ready())
         channel.wait(lambda: self._replay.has(call) or group.outdated)

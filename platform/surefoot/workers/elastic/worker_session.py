@@ -25,7 +25,7 @@ from surefoot.training.session import OpenLoop, Session
 from surefoot.training.state import guards
 from surefoot.training.state.journal import Recorded
 from surefoot.training.variables.script_variables import Watch
-from surefoot.workers.elastic.checkpointer import Checkpointer
+from surefoot.workers.elastic.checkpointer import LOOP_END, Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.handover import Handover
 from surefoot.workers.elastic.joining import Joining
@@ -312,7 +312,7 @@ class WorkerSession(Session):
         self._announce_last_call()
         self.files.moment += 1
         if end.data is not None:
-            self._save(end.snapshot, "end of a loop", end.data)
+            self._save(end.snapshot, LOOP_END, end.data)
         self.state.records.release()
         if not self.leader.leading:
             self.files.restore()
