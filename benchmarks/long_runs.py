@@ -1,6 +1,6 @@
-"""Costs that could grow with a job's state or with its age.
+"""Costs that could grow with a job's state, its age, or the number who watch it.
 
-    python -m benchmarks.long_runs [join] [drain] [stream] [loops]
+    python -m benchmarks.long_runs [join] [drain] [stream] [loops] [watchers]
 
 Workers are plain processes on this machine, under the real supervisor.
 """
@@ -13,11 +13,14 @@ import time
 import zipfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+import httpx2
+import psutil
 import torch
 
 from surefoot.checkpoints import catalog
@@ -26,6 +29,7 @@ from surefoot.local_runner.runner import LocalRunner
 from surefoot.protocol.reports import Event, Launch, MetricPoint
 from surefoot.storage import Storage
 from surefoot.training.comm.transport import Transport
+from surefoot_harness.server import Server
 
 HEAD = "import time, torch, surefoot\nrun = surefoot.init()\n"
 STEP = """
@@ -156,7 +160,9 @@ def stream() -> None:
     with running(STREAM) as runner:
         for step in (1000, 5000):
             runner.until(lambda report, step=step: (report.step or 0) >= step)
-            print(f"A join at step {step:,} pauses the others for {pause_for_a_joiner(runner):.2f} s.")
+            print(
+                f"A join at step {step:,} pauses the others for {pause_for_a_joiner(runner):.2f} s."
+            )
 
 
 def loops() -> None:
@@ -171,8 +177,30 @@ def loops() -> None:
     )
 
 
+def watchers() -> None:
+    def share_of_a_core() -> float:
+        before = sum(process.cpu_times()[:2])
+        time.sleep(10)
+        return (sum(process.cpu_times()[:2]) - before) / 10
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        Path(folder, "code").mkdir()
+        Path(folder, "code", "train.py").touch()
+        server = stack.enter_context(Server(Path(folder, "home"), "--cpus", 1, "--gpus", 0))
+        spec = {"entrypoint": "train.py", "workers": 9}  # so it stays queued
+        job = server.client.submit(spec, Path(folder, "code"))["id"]
+        process = psutil.Process(server.process.pid)
+        alone = share_of_a_core()
+        headers = {"Authorization": "Bearer " + (server.home / "token").read_text().strip()}
+        for _ in range(50):
+            url = f"{server.url}/api/v1/jobs/{job}/stream"
+            opened = httpx2.stream("GET", url, headers=headers, trust_env=False)
+            stack.enter_context(opened).raise_for_status()
+        print(f"The API takes {alone:.1%} of a core, and {share_of_a_core():.1%} with 50 streams.")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (join, drain, stream, loops)}
+    parts = {part.__name__: part for part in (join, drain, stream, loops, watchers)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     for name in parser.parse_args().parts or parts:

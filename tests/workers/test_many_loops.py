@@ -2,10 +2,12 @@
 
 import json
 
+import torch
+
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.state.records import KEPT_LOOPS
-from surefoot.training.state.training_state import journal_in
+from surefoot.training.state.training_state import TrainingState, journal_in
 from tests.support.cases import script
 from tests.support.jobs import Job, run
 
@@ -43,6 +45,13 @@ def test_later_loops_share_a_checkpoint_and_a_growing_list_is_recorded_once(tmp_
     manifest, snapshot = newest(job)
     first, *later = map(len, journal_in(snapshot))
     assert not manifest.final and max(later) < 1500 < first / 2
+
+
+def test_a_journal_of_any_length_comes_back_whole():
+    for length in (0, 255, 256, 600):
+        journal = [b"%d" % (number * length) for number in range(length)]
+        state = TrainingState(torch.device("cpu"), journal=journal)
+        assert journal_in(state.capture(copy=True)) == journal
 
 
 def test_every_steps_and_the_best_are_still_saved(tmp_path):

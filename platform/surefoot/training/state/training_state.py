@@ -3,9 +3,10 @@
 import io
 import json
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -229,9 +230,16 @@ def objects_in(snapshot: Snapshot) -> list[str]:
 
 def _blocks(journal: list[bytes]) -> list[bytes]:
     """A full block never changes, and so is stored once."""
-    starts = range(0, len(journal), _BLOCK)
-    framed = [len(entry).to_bytes(8, "little") + entry for entry in journal]
-    return [b"".join(framed[start : start + _BLOCK]) for start in starts]
+    full = len(journal) - len(journal) % _BLOCK
+    blocks = [_full_block(tuple(journal[at : at + _BLOCK])) for at in range(0, full, _BLOCK)]
+    return [*blocks, _block(journal[full:])] if journal[full:] else blocks
+
+
+def _block(entries: Sequence[bytes]) -> bytes:
+    return b"".join(len(entry).to_bytes(8, "little") + entry for entry in entries)
+
+
+_full_block = cache(_block)
 
 
 def journal_in(snapshot: Snapshot) -> list[bytes]:
