@@ -1,7 +1,11 @@
 """A `DataLoader` or a sampler gives its own batches, on any pool and after a resume."""
 
+from itertools import islice
+
 import pytest
 
+from surefoot.checkpoints.codec import pack
+from surefoot.training.data.stream_state import StreamReader
 from tests.support.cases import REGRESSION, assert_close, check, join, reference, script, upset
 from tests.support.jobs import run
 from tests.support.local import locally, refusal
@@ -236,6 +240,29 @@ def test_a_stream_with_a_state_is_joined_and_resumed_without_reading_its_start(
 def test_a_state_that_leaves_out_a_shuffle_buffer_is_not_trusted(tmp_path):
     text = script("BUFFER, MORE = 30, {}", STREAM.replace("DATA", "Numbers()"))
     assert upset(tmp_path, text, 6, 10, 15).load() == run(tmp_path, text).load()
+
+
+def test_after_a_state_that_proves_wrong_a_stream_that_has_been_read_begins_at_its_start():
+    class Numbers:
+        def __init__(self):
+            self.at = self.start = 0
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.start = state["at"]
+
+        def __iter__(self):
+            first, self.start = self.start, 0
+            for self.at in range(first, 200):
+                yield self.at
+
+    stream = Numbers()
+    assert list(islice(stream, 50))[-1] == 49
+    reader = StreamReader(stream, 4, 0, ("key",), lambda: None)
+    reader.open((0, 5, pack({"at": 20}, "its state"), 9, -1), 10)
+    assert (reader.offset, reader.samples) == (0, [0, 1, 2, 3])
 
 
 @pytest.mark.parametrize("loader_workers", [0, 1])

@@ -86,6 +86,7 @@ class StreamReader:
     def _seek(self, bookmark: Bookmark) -> bool:
         _, first, state, last, crc = bookmark
         own, self._loaded = has_state(self._dataset), True
+        attributes = dict(getattr(self._dataset, "__dict__", {}))
         before = deepcopy(self._dataset.state_dict()) if own else None
         with suppress(Exception):  # it may be another job's, whose stream had other fields
             if own:
@@ -102,6 +103,8 @@ class StreamReader:
         self._stream = iter(())
         if own:
             self._dataset.load_state_dict(before)
+            # That may be the place of an earlier reading, from which the next would now begin.
+            getattr(self._dataset, "__dict__", {}).update(attributes)
         self.close()
         return False
 

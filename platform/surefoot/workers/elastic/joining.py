@@ -97,7 +97,7 @@ class Joining:
             variables.begin_loop()
         while stream is not None and (cursor := channel.latest(m.Cursor)) and cursor.call == call:
             started = time.monotonic()
-            with reseeding(variables.generators):
+            with variables.ignoring_changes(variables.data), reseeding(variables.generators):
                 stream.seek(cursor.bookmarks)
                 stream.batch(*cursor.place)
             if time.monotonic() - started < _CAUGHT_UP:
