@@ -56,6 +56,7 @@ def test_gpus_that_the_machine_lacks_are_logical_and_the_job_says_so(tmp_path):
         assert ["GPUs are logical" in event["message"] for event in job.events("warning")] == [True]
 
 
+@pytest.mark.long
 def test_a_job_whose_only_node_has_an_unusable_gpu_fails_without_a_step(tmp_path):
     real = {"SUREFOOT_LOGICAL_GPUS": "0"}  # as if the machine had a card
     with Server(tmp_path / "home", "--cpus", 1, "--gpus", 1, env=real) as server:

@@ -16,6 +16,7 @@ def supervisors(cluster):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_a_job_resumes_once_for_each_loss(postgres_url, s3_url, tmp_path):
     flags = ("--database", postgres_url, "--storage", s3_url)
     env = {"SUREFOOT_SUPERVISOR_TIMEOUT": "8"}

@@ -49,9 +49,8 @@ def test_the_fine_tune_is_the_same_through_a_kill_and_two_resizes(ray, folder):
     assert "lm_head.weight" not in load(weights)  # it is left out only while it is still tied
 
 
-@pytest.mark.parametrize(
-    "name", ["trainer_lora", pytest.param("lightning_lora", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["trainer_lora", "lightning_lora"])
 def test_an_unchanged_lora_script_is_the_same_through_a_kill_and_two_resizes(ray, folder, name):
     overrides = ["params.steps=6", "params.length=8"]
     calm, job = calm_and_disturbed(name, folder, overrides, [1, 2, 3, 5], **ray)

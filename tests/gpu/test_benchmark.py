@@ -20,6 +20,7 @@ def test_the_models_have_their_published_sizes(name, count):
 
 @pytest.mark.cpu
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_compares_the_same_training(tmp_path):
     path = tmp_path / "figures.json"
     command = [sys.executable, "-m", "benchmarks.gpu", "--cpu", "--json", path]

@@ -7,6 +7,7 @@ pytest.importorskip("ray")
 
 @pytest.mark.ray
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_doctor_passes_on_two_nodes_with_a_gpu_each(tmp_path):
     from surefoot.doctor.examination import examine
     from surefoot_harness.ray_cluster import RayCluster

@@ -27,6 +27,7 @@ def faults(machines):
     return {(it["node"], it["check"]): it["detail"] for it in found}
 
 
+@pytest.mark.long
 def test_the_demo_trains_through_a_grow_a_kill_a_partition_and_a_shrink(machines, tmp_path):
     def typed(line, *more):
         words = [*SUREFOOT, *shlex.split(line)[1:], *more]
@@ -78,6 +79,7 @@ def test_the_demo_trains_through_a_grow_a_kill_a_partition_and_a_shrink(machines
     assert server.client.job(job)["digest"] in typed("surefoot run examples/demo/job.yaml")
 
 
+@pytest.mark.long
 def test_a_node_that_lacks_the_storage_and_shared_memory_is_named(machines, tmp_path):
     host = machines.n2.host
     host.run("mount", "-t", "tmpfs", "other", machines.storage)
@@ -97,6 +99,7 @@ def test_the_doctor_finds_a_cut_link(machines):
     assert faults(machines).keys() == {("n1", "link to n2"), ("n2", "link to n1")}
 
 
+@pytest.mark.long
 def test_a_node_whose_raylet_dies_joins_again(machines):
     before = machines.nodes()["n1"]["id"]
     family = psutil.Process(machines.n1.process.pid).children(recursive=True)

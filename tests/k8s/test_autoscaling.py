@@ -54,6 +54,7 @@ def supervisors(node):
     return [p for p in node.processes() if p.name().startswith("ray::Supervisor")]
 
 
+@pytest.mark.long
 def test_pods_scale_from_zero_with_a_job_and_back(namespace, operator, start_server, tmp_path):
     server = start_server()
     assert "#token=" not in server.log()

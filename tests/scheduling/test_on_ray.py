@@ -28,6 +28,7 @@ for step in run.steps(torch.randn(64, 4), batch_size=8, micro_batch_size=2, max_
 """
 
 
+@pytest.mark.long
 def test_a_job_tries_a_second_worker_and_gives_it_back_when_that_is_slower(tmp_path):
     (tmp_path / "shared").touch()
     (tmp_path / "train.py").write_text(SCRIPT)

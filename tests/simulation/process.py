@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -140,6 +140,8 @@ def simulating(world, stand_ins):
         (elastic, "atexit"): at_exit,
         (elastic, "complete_writes"): nothing,
         (spot_checks, "mute_output"): nothing,
+        # It is the process's: workers that set it in turns would leave torch.compile off for good.
+        (torch.compiler, "set_stance"): nullcontext,
         # The simulated workers share all modules, and only the script's variables are their own.
         (namespaces, "_own_modules"): lambda _: [],
         (namespaces, "_in_project"): lambda file: file == script.__file__,

@@ -17,6 +17,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "sweep" / "job.yaml"
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_the_example_finds_the_rate_that_learns_through_a_killed_server(tmp_path):
     # With this seed the grid's order is as listed.
     search = {

@@ -89,6 +89,7 @@ def test_it_goes_on_after_a_kill_and_a_bug_fails_it_with_its_own_traceback(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_through_the_server_it_outlasts_resizes_a_lost_node_and_a_pause(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     spec = {"entrypoint": "train.py", "kind": "torchrun", "env": {"MARKS": str(tmp_path)}}
