@@ -3,6 +3,7 @@
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LAST_LINES = 8  # Hydra names the key that it cannot override on the sixth from the end
 
 
 def valid_unicode(text: str) -> str:
@@ -13,5 +14,5 @@ def valid_unicode(text: str) -> str:
 def last_printed(output: str) -> str:
     """A sentence with the end of a script's output, for a reason of one line."""
     lines = [line for line in _COLOUR.sub("", output).splitlines() if line.strip()]
-    words = " | ".join(" ".join(line.split()) for line in lines[-3:])
+    words = " | ".join(" ".join(line.split()) for line in lines[-_LAST_LINES:])
     return f" It last printed: {'...' * (len(words) > 600)}{words[-600:]}" if words else ""

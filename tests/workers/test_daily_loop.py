@@ -65,7 +65,7 @@ def test_a_script_that_prints_its_error_and_exits_has_it_as_the_reason(tmp_path)
     with Job(tmp_path, script) as job:
         report = job.fail()
     assert report.reason == (
-        "The script exited with 1. It last printed: noise | noise | Key lrr is not in struct"
+        f"The script exited with 1. It last printed: {'noise | ' * 7}Key lrr is not in struct"
     )
 
 
