@@ -75,18 +75,31 @@ def test_one_that_no_loop_follows_is_written_by_the_timer(tmp_path):
         job.succeed()
 
 
-def test_a_joiner_replays_them_while_the_others_wait_for_nothing_and_a_resume_too(tmp_path):
+def test_a_joiner_gets_a_checkpoint_to_replay_them_from_and_a_resume_replays_them_too(tmp_path):
     # The leader stands between two loops until the joiner has got there by itself.
     meeting = """
-    def between(epoch):
-        if epoch == 30 and not once("first"):
-            once("second")
-        while epoch == 30 and not os.path.exists(os.environ["MARKS"] + "/second"):
+    import time
+    from surefoot.workers.elastic import checkpointer
+    checkpointer._LOOP_ENDS_EVERY = 3600
+
+    def wait_for(mark):
+        while not os.path.exists(f"{os.environ['MARKS']}/{mark}"):
             time.sleep(0.01)
+
+    if not once("founder"):  # one that came before the checkpoint would wait for the job's state
+        wait_for("saved")
+
+    def between(epoch):
+        if epoch == 30:
+            once("first") or once("second")
+            wait_for("second")
     """
     with Job(tmp_path, script(meeting, TRAIN), 1, [71], **NEVER) as job:
         job.until(lambda _: (job.marks / "first").exists())
+        assert 62 not in saved_steps(job)
         job.resize(2)
+        job.until(lambda _: 62 in saved_steps(job))
+        (job.marks / "saved").touch()
         for worker in job.run_to(71).workers:
             job.kill(worker)
         job.succeed()
