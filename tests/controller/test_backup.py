@@ -30,6 +30,7 @@ def restore(server, copy):
     server.start()
 
 
+@pytest.mark.long
 def test_a_job_goes_on_from_its_newest_checkpoint_after_a_restore(tmp_path):
     with RayCluster(cpus=1) as cluster, Server(tmp_path / "home", cluster=cluster) as server:
         job = PacedJob(server, tmp_path, checkpoint={"every": 1, "keep": 3})

@@ -66,6 +66,7 @@ def test_a_job_whose_only_node_has_an_unusable_gpu_fails_without_a_step(tmp_path
         assert not job.steps_printed()
 
 
+@pytest.mark.long
 def test_of_two_servers_with_a_ray_each_only_one_runs_a_job(postgres_url, tmp_path):
     flags = (*SMALL, "--database", postgres_url, "--storage", tmp_path / "storage")
     env = {"SUREFOOT_SECRET_KEY": "k" * 32, "SUREFOOT_LEASE_TIME": "5"}

@@ -69,6 +69,7 @@ def supervisors(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_jobs_queue_shrink_preempt_and_time_out(server, cluster, tmp_path):
     on_a_gpu = {"cpu": 1, "gpu": 1}
     low = PacedJob(server, tmp_path, "low", workers="1..3", resources=on_a_gpu)

@@ -20,6 +20,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.long
 def test_requirements_are_installed_beside_the_nodes_torch_or_fail_by_name(tmp_path):
     make_wheel(tmp_path, "torch", "1.0")
     make_wheel(tmp_path, "vision", "1.0", "torch")
@@ -62,6 +63,7 @@ def test_requirements_are_installed_beside_the_nodes_torch_or_fail_by_name(tmp_p
         until(lambda: not alive(int(pid.read_text())))
 
 
+@pytest.mark.long
 def test_a_job_keeps_its_versions_on_a_node_that_never_had_them(tmp_path):
     make_wheel(wheels := tmp_path / "wheels", "vision", "1.0")
     script = tmp_path / "train.py"

@@ -13,6 +13,7 @@ def test_an_unknown_fault_is_refused_with_the_known_ones():
 
 @pytest.mark.ray
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_short_soak_passes():
     ran = subprocess.run([*SOAK, "--faults", "6", "--seed", "1"], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr

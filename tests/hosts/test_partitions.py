@@ -64,7 +64,7 @@ def test_two_nodes_that_lose_each_other_cost_one_stall(machines, tmp_path, secon
     ("cut", "seconds"),
     [
         ("both", 20),
-        ("one", 8),
+        pytest.param("one", 8, marks=pytest.mark.long),
         pytest.param("both", 40, marks=pytest.mark.long),
         pytest.param("both", LEASE - 20, marks=pytest.mark.long),
         pytest.param("one", 40, marks=pytest.mark.long),
