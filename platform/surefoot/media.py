@@ -70,6 +70,12 @@ def is_media(value: Any) -> bool:
     return drawn or isinstance(value, str | Image | Histogram)
 
 
+def split(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that should be numbers, and the media."""
+    shown = {name: value for name, value in values.items() if is_media(value)}
+    return {name: value for name, value in values.items() if name not in shown}, shown
+
+
 def encode(value: Any) -> tuple[Kind, bytes]:
     """As UTF-8, PNG or JSON."""
     if isinstance(value, str):

@@ -44,8 +44,9 @@ class RankRun:
     def log(self, *, step: int | None = None, **values: Any) -> None:
         """Those of rank 0 are kept. Without `step`, a name that comes again begins the next."""
         if self.is_leader:
-            shown = {n: media.encode(it) for n, it in values.items() if media.is_media(it)}
-            numbers = read_scalars({n: it for n, it in values.items() if n not in shown})
+            scalars, others = media.split(values)
+            shown = {name: media.encode(it) for name, it in others.items()}
+            numbers = read_scalars(scalars)
             items = {
                 n: [kind, base64.b64encode(data).decode()] for n, (kind, data) in shown.items()
             }

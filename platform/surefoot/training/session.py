@@ -192,8 +192,8 @@ class Session:
         """Undo the script's changes to the job's files since those were last copied."""
 
     def log_any(self, values: dict[str, Any]) -> None:
-        shown = {name: value for name, value in values.items() if media.is_media(value)}
-        self.log(read_scalars({name: it for name, it in values.items() if name not in shown}))
+        numbers, shown = media.split(values)
+        self.log(read_scalars(numbers))
         if shown:
             self.log_media(shown)
 
