@@ -209,6 +209,14 @@ class Model(Model):
         loss = self.loss(batch)
         return None if batch_idx % 4 == 1 else loss
 """,
+    "a shuffled stream with a state, whose epoch Lightning does not set": """
+import datasets
+rows = datasets.Dataset.from_list([{"x": x.tolist(), "y": int(y)} for x, y in data(43)])
+loaders = [DataLoader(rows.to_iterable_dataset(4).shuffle(seed=0).with_format("torch"), 4)]
+class Model(Model):
+    def training_step(self, batch):
+        return self.loss((batch["x"], batch["y"]))
+""",
     "a shorter loader that is shuffled again within an epoch": """
 loaders = [{"long": loaders[0], "short": DataLoader(data(12), 4, shuffle=True)}]
 class Model(Model):

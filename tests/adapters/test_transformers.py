@@ -200,6 +200,13 @@ def test_other_kinds_of_script(tmp_path, case):
     assert not warnings_of(job)
 
 
+def test_a_worker_joins_a_stream_in_the_middle_of_a_later_epoch(tmp_path):
+    shuffled = CASES["a stream with a state"].replace(".with_f", ".shuffle(seed=0).with_f")
+    text = script(shuffled).replace(SAVE, TRAIN + SAVE)  # the second trainer's epochs begin at 0
+    job = disturbed(tmp_path, text, stops=(5, 7, 15))
+    assert_as_plain(job, tmp_path, text)
+
+
 def test_a_second_trainer_resumes_from_the_first_ones_own_checkpoint(tmp_path):
     twice = script(
         'settings |= dict(output_dir=os.environ["SUREFOOT_CHECKPOINT_DIR"], save_strategy="steps",'

@@ -3,6 +3,7 @@
 import pytest
 
 from surefoot.training.data.stream_state import StreamReader
+from surefoot.training.variables.script_variables import Watch
 from tests.support.cases import script, upset
 
 HUGGING_FACE = """
@@ -76,3 +77,31 @@ def test_a_job_over_a_hugging_face_stream_reads_its_start_once(tmp_path):
     """
     job = upset(tmp_path, script(HUGGING_FACE, train), 8, 12, 16)
     assert job.load() == [1] * 200 and job.lines().count("read 0") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffled", ["stream.shuffle(seed=1", "in_one_shard.shuffle(seed=None"])
+def test_take_and_skip_of_a_shuffled_stream_do_not_overlap(tmp_path, shuffled):
+    train = f"""
+    in_one_shard = datasets.Dataset.from_dict({{"id": range(200)}}).to_iterable_dataset()
+    stream = {shuffled}, buffer_size=30)
+    held_out, rest = stream.take(40), stream.skip(40)
+    model = nn.ParameterDict({{"tally": torch.zeros(200)}})
+    run.track(model=model)
+    for step in run.steps(rest, batch_size=10, micro_batch_size=5, epochs=1):
+        step.backward(lambda b: 10 * model["tally"][b["id"]].mean())
+    tested = run.predict(held_out, lambda b: b["id"], micro_batch_size=10).tolist()
+    result = lambda: [model["tally"].grad.round().tolist(), tested, [it["id"] for it in held_out]]
+    """
+    tally, tested, plainly = upset(tmp_path, script(HUGGING_FACE, train), 4, 8, 12).load()
+    assert tested == plainly and tally == [int(it not in tested) for it in range(200)]
+
+
+def test_reading_a_hugging_face_stream_does_not_change_it():
+    exec(HUGGING_FACE + "stream = stream.shuffle(seed=1, buffer_size=30).skip(3)", names := {})
+    data = {"dataset": names["stream"]}
+    next(samples := iter(names["stream"]))
+    watch = Watch(data)
+    assert len(list(samples)) == 196 and not watch.changes(data)
+    names["stream"].set_epoch(1)
+    assert watch.changes(data)

@@ -53,7 +53,9 @@ class Reading:
         if is_stream(loader.dataset) and has_state(loader.dataset) and simple:
             size = loader.batch_size
             cut |= {"batch_size": size * self.per_step, "micro_batch_size": size}
-            return Datasets(loader.dataset, None, **cut)
+            found = Datasets(loader.dataset, None, **cut)
+            found.first.sets_epoch = False
+            return found
         return self._batch_by_batch(job)
 
     def _batch_by_batch(self, job: Job) -> Datasets:

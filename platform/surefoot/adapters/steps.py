@@ -33,6 +33,9 @@ class FrameworkStep(Step):
     def batch(self) -> Batch:
         return self._batch
 
+    def overlook_changes_to_data(self) -> None:
+        self._data.overlook_changes()
+
     def request(
         self,
         numbers: range,

@@ -89,6 +89,13 @@ class LoopData:
         for watch in filter(None, (self._loaders, self._in_step)):
             watch.ignore(changes)
 
+    def overlook_changes(self) -> None:
+        """Those since the batch was read, which are not the step's."""
+        if self._in_epoch is not None:
+            self._in_epoch.changes(self._samplers)
+        if self._in_step is not None:
+            self._in_step.changes(self._streams)
+
     def end_step(self, batch: Batch) -> None:
         if self._in_epoch and self._in_epoch.changes(self._samplers) and not batch.ends_epoch:
             raise TrainingError(

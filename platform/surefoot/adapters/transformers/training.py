@@ -111,10 +111,11 @@ class Training:
         if self._job_at != here:
             self._skipped += trainer.args.gradient_accumulation_steps
             return [], None
+        assert self._loop is not None
         if self._control is not None:
             self._control, trainer.control = None, self._control
+            self._loop.step.overlook_changes_to_data()  # each epoch on the way had its `set_epoch`
             random_state.set_state(self._job.random.state)  # it may have loaded a checkpoint's
-        assert self._loop is not None
         self._epoch_is_over = self._loop.step.batch.ends_epoch
         return self._micro_batches.begin_step(self._loop, device)
 

@@ -51,6 +51,7 @@ class Batching:
     order: Order | None = None  # what that has drawn for the present epoch
     mix: Mix | None = None  # gives the order of samples, if they come from several datasets
     cut_epochs_at: int | None = None  # batches, under `surefoot verify`
+    sets_epoch: bool = True  # of a stream; a framework does that itself, or leaves it to the script
     _largest: int = 0  # batch in that order
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from surefoot.checkpoints.codec import UnsupportedState, pack, unpack
 from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.nested import checksum
 
+HUGGING_FACE_STREAMS = "datasets.iterable_dataset"  # the module of all their parts
 _PROOF = 16  # samples
 _BUDGET = 50  # a state is taken after this many times as long as the last one took
 
@@ -31,7 +32,7 @@ def has_state(thing: Any) -> bool:
 
 def forget_loaded_state(thing: Any, depth: int = 3) -> None:
     """Hugging Face's streams would start from a loaded state again, at their next `__iter__`."""
-    if any(cls.__module__ == "datasets.iterable_dataset" for cls in type(thing).__mro__):
+    if any(cls.__module__ == HUGGING_FACE_STREAMS for cls in type(thing).__mro__):
         if has_state(thing):
             thing.load_state_dict({})
     elif depth:
@@ -70,8 +71,6 @@ class StreamReader:
 
     def open(self, bookmark: Bookmark | None, offset: int) -> None:
         """At that offset or before it."""
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(self._epoch)
         if not (
             bookmark and bookmark[0] == self._epoch and bookmark[3] <= offset
         ) or not self._seek(bookmark):

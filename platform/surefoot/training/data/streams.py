@@ -38,6 +38,7 @@ class _Epoch(IterableDataset[Any]):
         tick: Callable[[], None],
     ) -> None:
         self._batching = batching
+        self._number = epoch
         self._key = (seed, "stream", epoch)
         self._reader = partial(
             StreamReader, batching.dataset, batching.batch_size, epoch, self._key, tick
@@ -48,6 +49,8 @@ class _Epoch(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         batching = self._batching
         least = batching.batch_size if batching.drop_last else 1
+        if batching.sets_epoch and hasattr(batching.dataset, "set_epoch"):
+            batching.dataset.set_epoch(self._number)
         with closing(self._reader()) as reader:
             reader.open(self._bookmark, self._first)
             while len(reader.samples) >= least:

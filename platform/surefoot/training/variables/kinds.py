@@ -32,6 +32,7 @@ from torch import Tensor, nn
 from surefoot import torch_private
 from surefoot.training import devices
 from surefoot.training.data import generators
+from surefoot.training.data.stream_state import HUGGING_FACE_STREAMS
 from surefoot.training.variables.namespaces import Namespace, is_own, package_of
 
 ATOMS = frozenset(
@@ -77,6 +78,8 @@ _OF_FRAMEWORKS = (
 _LEFT_ALONE = tuple(
     f"{name}." for name in (*_DISPLAYS, *_OF_FRAMEWORKS, *(f"torch.{it}" for it in _OF_TORCH))
 )
+# How far this process has read a Hugging Face stream, whose threads also read during a step.
+_READING = "_state_dict", "_interleaved"
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, queue.Queue, *_LOCKS)
 
@@ -192,6 +195,8 @@ def named_items(value: Any) -> Mapping[Any, Any]:
     for key, slot in _slots(type(value)):
         with suppress(AttributeError):
             items[key] = slot.__get__(value)
+    if type(value).__module__ == HUGGING_FACE_STREAMS:
+        return items | dict.fromkeys(items.keys() & _READING)
     if isinstance(value, nn.Module):
         if (inner := torch_private.uncompiled(value)) is not value:
             return {"module": inner}

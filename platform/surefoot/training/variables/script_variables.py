@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from surefoot.training.data.stream_state import HUGGING_FACE_STREAMS
 from surefoot.training.errors import TrainingError
 from surefoot.training.variables import files
-from surefoot.training.variables.kinds import Kind
+from surefoot.training.variables.kinds import Kind, named_items
 from surefoot.training.variables.namespaces import Globals, Namespace, script_namespaces
 from surefoot.training.variables.restoring import Restorer, Wanted
 from surefoot.training.variables.saving import Entry, Saver
@@ -60,8 +61,8 @@ class ScriptVariables:
     def begin_loop(self) -> None:
         held, scanner = self.elsewhere(), self._scanner
         scan = scanner.begin(self.roots(held), held.ids | {id(held.values)})
-        self.generators = _generators(scan)
-        for generator in self.generators:  # one without a seed differs from the start
+        self.generators = _drawn_from(scan)
+        for generator in _generators(scan):  # one without a seed differs from the start
             scan.nodes[id(generator)].changed[WHOLE] = scanner.period
         if scanner.period == 1:
             self._note_open_files(scan)
@@ -76,7 +77,7 @@ class ScriptVariables:
 
     def find_generators(self) -> None:
         """For an evaluation between loops."""
-        self.generators = _generators(self.quick_scan())
+        self.generators = _drawn_from(self.quick_scan())
 
     def quick_scan(self) -> Scan:
         held = self.elsewhere()
@@ -166,9 +167,9 @@ class Watch:
     def changes(self, objects: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """Since it was last asked, as values and their keys."""
         scan = self._scanner.begin([Globals("<data>", dict(objects))], self._apart_from)
-        found = [
-            it for it in scan.changes(self._scanner.period - 1) if it[1].kind is not Kind.GENERATOR
-        ]
+        if found := list(scan.changes(self._scanner.period - 1)):
+            reseeded = set(map(id, _drawn_from(scan)))
+            found = [it for it in found if id(it[0]) not in reseeded]
         self.names = [describe(node.path or ("",), key) for _, node, key in found]
         return [(value, key) for value, _, key in found]
 
@@ -213,3 +214,13 @@ def refuse_moved_iterators(scan: Scan, since: int) -> None:
 
 def _generators(scan: Scan) -> list[Any]:
     return [scan.values[name] for name, it in scan.nodes.items() if it.kind is Kind.GENERATOR]
+
+
+def _drawn_from(scan: Scan) -> list[Any]:
+    """Hugging Face's streams keep a generator as their seed, and draw from a copy of it.
+
+    With another seed, `take` and `skip` of one shuffled stream would overlap.
+    """
+    streams = (it for it in scan.values.values() if type(it).__module__ == HUGGING_FACE_STREAMS)
+    seeds = {id(it) for stream in streams for it in named_items(stream).values()}
+    return [it for it in _generators(scan) if id(it) not in seeds]
