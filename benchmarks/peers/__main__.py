@@ -27,11 +27,13 @@ from typing import Any
 from benchmarks.peers import chart, report, trials
 from benchmarks.peers.environments import REQUIREMENTS, python_of
 from benchmarks.peers.measures import MEASURES, MODELS, NEED_TWO_WORKERS, ROWS, Row
+from benchmarks.peers.on_hosts import running_on
 from benchmarks.peers.report import Case, Results
 from benchmarks.peers.runs import Plan, Run, RunFailed
 from benchmarks.peers.systems import SYSTEMS, running, serving
 from benchmarks.peers.trials import Figures
 from benchmarks.peers.turns import take_turns
+from surefoot_harness import hosts
 
 _REPEATS = 3
 _TURN_SECONDS = 1.0
@@ -43,7 +45,7 @@ def parse() -> argparse.Namespace:
     for flag, choices in (("--measures", MEASURES), ("--systems", SYSTEMS), ("--models", MODELS)):
         add(flag, nargs="+", choices=choices, default=choices, metavar="", help=", ".join(choices))
     add("--repeats", type=int, help=f"default: {_REPEATS}")
-    add("--rounds", type=int, default=20, help="of turns, in which steps are timed (default: 20)")
+    add("--rounds", type=int, default=25, help="of turns, in which steps are timed (default: 25)")
     add("--workers", type=int, choices=(1, 2, 4, 8), help="default: 2, or 1 on a single GPU")
     add("--micro-batches", type=int, choices=(2, 4, 8, 16, 32), default=8, help="in a step")
     add("--cpu", action="store_true", help="leave CUDA devices unused")
@@ -56,6 +58,8 @@ def parse() -> argparse.Namespace:
     options.workers = options.workers or min(2, len(options.gpus) or 2)
     if options.workers > min(options.micro_batches, len(options.gpus) or options.workers):
         parser.error("each worker needs a micro-batch, and a GPU of its own unless --cpu is given")
+    if options.rounds < 2:
+        parser.error("a standard error needs two rounds")
     return options
 
 
@@ -76,32 +80,36 @@ def describe_machine(gpus: Sequence[str]) -> str:
 
 def schedule(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Case]:
     """Rows share runs. Each repeat starts with another system, so that drift falls on all."""
-    groups: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    groups: dict[tuple[str, str, str], dict[str, int]] = defaultdict(dict)
     for row in rows:
         repeats = options.repeats or (1 if row.once or options.quick else _REPEATS)
         for model in filter(None, (row.per, row.model)):
-            group = groups[row.trial.__name__, model]
+            group = groups[row.trial.__name__, model, row.link]
             for system in (system for system in row.systems if system in options.systems):
                 group[system] = max(repeats, group.get(system, 0))
     for repeat in range(options.repeats or _REPEATS):
-        for (trial, model), group in groups.items():
+        for (trial, model, link), group in groups.items():
             systems = [system for system, repeats in group.items() if repeat < repeats]
             for turn in range(len(systems)):
-                yield Case(trial, model, systems[(turn + repeat) % len(systems)])
+                yield Case(trial, model, systems[(turn + repeat) % len(systems)], link)
 
 
 def time_steps(
     cases: Sequence[Case], base: Plan, options: argparse.Namespace
 ) -> Iterator[tuple[Case, list[Figures] | RunFailed]]:
     rounds, seconds = (2, 0.5) if options.quick else (options.rounds, _TURN_SECONDS)
-    for model in dict.fromkeys(case.model for case in cases):
-        playing = {case.system: case for case in cases if case.model == model}
-        start = partial(running, plan=replace(base, model=model), server=None)
-        try:
-            turns = take_turns(start, list(playing), rounds, seconds)
-            yield from ((case, turns[system]) for system, case in playing.items())
-        except RunFailed as error:
-            yield Case(take_turns.__name__, model, "all"), error
+    for model, link in dict.fromkeys((case.model, case.link) for case in cases):
+        playing = {it.system: it for it in cases if (it.model, it.link) == (model, link)}
+        plan = replace(base, model=model)
+        with hosts.Hosts() if link else nullcontext() as network:
+            start = partial(running, plan=plan, server=None)
+            if network is not None:
+                start = partial(running_on, network, link, plan)
+            try:
+                turns = take_turns(start, list(playing), rounds, seconds)
+                yield from ((case, turns[system]) for system, case in playing.items())
+            except RunFailed as error:
+                yield Case(take_turns.__name__, model, "all", link), error
 
 
 def run_trials(
@@ -128,12 +136,12 @@ def measure(cases: Sequence[Case], options: argparse.Namespace) -> tuple[Results
     others = [case for case in cases if case not in timed]
     for case, runs in chain(time_steps(timed, base, options), run_trials(others, base, options)):
         if isinstance(runs, RunFailed):
-            problems.append(f"{' '.join(case)} failed. {runs}")
+            problems.append(f"{' '.join(case).strip()} failed. {runs}")
             told = "failed"
         else:
             results[case] += runs
             told = ", ".join(f"{name} {median(run[name] for run in runs):.4g}" for name in runs[0])
-        print(f"{' '.join(case)}: {told}", file=sys.stderr)
+        print(f"{' '.join(case).strip()}: {told}", file=sys.stderr)
     return results, problems + report.unequal_work(results)
 
 
@@ -146,6 +154,10 @@ def main() -> int:
         and row.model in options.models
         and (options.workers > 1 or row.trial not in NEED_TWO_WORKERS)
     ]
+    lack = "--cpu" if options.gpus else hosts.why_not()
+    if lack and any(row.link for row in rows):
+        print(f"Steps on separate hosts are left out, as they need {lack}.", file=sys.stderr)
+        rows = [row for row in rows if not row.link]
     cases = list(schedule(rows, options))
     if not cases:
         sys.exit("No measure fits that choice of systems, models and workers.")

@@ -5,7 +5,7 @@ from html import escape
 
 from benchmarks.peers.report import Summary, figure
 
-_PANEL, _LABEL, _BAR, _LINE, _MARGIN = 440, 125, 250, 18, 16
+_PANEL, _LABEL, _BAR, _LINE, _MARGIN = 520, 170, 280, 18, 16
 _STYLE = (
     "text{font:12px sans-serif;fill:#1f2328}.title{font-weight:600}"
     ".ours{fill:#0969da}.peer{fill:#afb8c1}line{stroke:#1f2328}"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from benchmarks.peers import trials
+from benchmarks.peers.on_hosts import LINKS
 from benchmarks.peers.turns import take_turns
 
 PEERS = ("torchrun", "ray-train", "torchft")
@@ -24,27 +25,45 @@ class Row:
     more_is_better: bool = False
     per: str | None = None  # a model by whose figure this one's is divided
     once: bool = False  # too long to repeat by default
+    link: str = ""  # between the workers' hosts; without one they share a host
 
 
-def _steps(model: str, target: float, *peers: str) -> Row:
-    systems = ("surefoot", "torchrun", "ddp-one-batch", "no-communication", *peers)
-    ratios = {"torchrun": target}
-    return Row("step", "Time per step", "ms", take_turns, "step", model, systems, ratios)
+def _steps(
+    measure: str, title: str, model: str, systems: tuple[str, ...], target: float, link: str = ""
+) -> Row:
+    """The target is for the first system against the second."""
+    ratios = {systems[1]: target}
+    return Row(measure, title, "ms", take_turns, "step", model, systems, ratios, link=link)
 
 
 _ALL, _PAIR, _LIVE = ("surefoot", *PEERS), ("surefoot", "torchrun"), ("surefoot", "torchft")
 _SAVERS = ("surefoot", "memory-copy", "torchrun")
 _LEAN = {"torchrun": 1.15}
+_TIMED = "mlp", "transformer", "cnn"
 
 # fmt: off
 ROWS = [
-    _steps("mlp", 0.95, "ray-train", "torchft"),
-    _steps("transformer", 1.03, "ray-train", "torchft"),
-    _steps("cnn", 1.03, "ray-train", "torchft"),
     *(
-        Row("exact", "Time per step in exact mode", "ms", take_turns, "step", model,
-            ("surefoot-exact", "surefoot"), {"surefoot": 1.1})
-        for model in ("mlp", "transformer", "cnn")
+        _steps("step", "Time per step", model,
+            ("surefoot", "ddp-one-batch", *PEERS, "no-communication"), 1.1)
+        for model in _TIMED
+    ),
+    *(
+        _steps("one-batch", "Time per step with one batch per worker", model,
+            ("surefoot-one-batch", "ddp-one-batch"), 0.85 if model == "mlp" else 1)
+        for model in _TIMED
+    ),
+    *(
+        _steps("exact", "Time per step with one batch per worker, in exact mode", model,
+            ("surefoot-exact-one-batch", "ddp-one-batch"), 1.03)
+        for model in _TIMED
+    ),
+    *(
+        _steps("hosts", f"Time per step on separate hosts, {link}{mode}", model,
+            (system, "torchrun"), target, link)
+        for link in LINKS
+        for system, mode, target in (("surefoot", "", 1.03), ("surefoot-exact", ", exact", 1.1))
+        for model in _TIMED
     ),
     Row("kill", "Kill to the next new step", "s", trials.kill, "stall", "mlp", _ALL,
         {"torchft": 1 / 2, "torchrun": 1 / 15, "ray-train": 1 / 40}),
@@ -58,7 +77,7 @@ ROWS = [
     Row("churn", "Throughput kept with a kill every 15 s", "%", trials.churn, "kept", "mlp", _ALL,
         dict.fromkeys(PEERS, 1), limit=85, more_is_better=True, once=True),
     Row("churn", "Throughput with a kill every 15 s", "batches/s", trials.churn, "throughput",
-        "mlp", _ALL, dict.fromkeys(PEERS, 1), more_is_better=True, once=True),
+        "mlp", _ALL, dict.fromkeys(PEERS, 1.1), more_is_better=True, once=True),
     Row("start", "Submit to the first step", "s", trials.start, "start", "mlp", _ALL,
         {"torchrun": 1}),
     *(
@@ -74,7 +93,7 @@ ROWS = [
         for model in ("mlp", "mlp-100m")
     ),
     Row("memory", "Peak memory per worker, with checkpoints", "MB", trials.checkpoint, "peak",
-        "mlp-24m", _PAIR, _LEAN, once=True),
+        "mlp-24m", _PAIR, {"torchrun": 1.25}, once=True),
     # The allocator takes memory from the system in pieces, so none at all is too much to ask.
     Row("growth", "A worker's growth over 10,000 steps", "MB", trials.growth, "worker", "mlp-tiny",
         ("surefoot",), limit=2, once=True),

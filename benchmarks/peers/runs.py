@@ -37,8 +37,8 @@ class Plan:
     checkpoint_every: int = 0  # steps
     kill_from: int = 0  # the first step after which a worker may be killed
     exact: bool = False
+    one_batch: bool = False  # for each worker, in place of micro-batches
     # For DDP.
-    one_batch: bool = False
     communicate: bool = True
     least_memory: bool = False
     only_copy: bool = False  # in place of a checkpoint

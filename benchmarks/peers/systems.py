@@ -18,7 +18,7 @@ from benchmarks.peers.runs import Plan, Run, signal_all
 from surefoot.jobs.states import FINISHED
 from surefoot.linux import session_members
 from surefoot_actors.loopback import loopback_env
-from surefoot_harness.ray_cluster import alive, clean_env, free_port
+from surefoot_harness.ray_cluster import RayCluster, alive, clean_env, free_port
 from surefoot_harness.server import Server
 from surefoot_harness.waiting import until
 
@@ -32,14 +32,19 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def processes_of(server: Server) -> list[psutil.Process]:
-    return [psutil.Process(server.process.pid), *session_members(server.controller().pid)]
+    nodes = [server.cluster.head, *server.cluster.nodes] if server.cluster else []
+    of_ray = (process for node in nodes for process in node.processes())
+    return [psutil.Process(server.process.pid), *session_members(server.controller().pid), *of_ray]
 
 
 @contextmanager
-def serving(plan: Plan) -> Iterator[Server]:
+def serving(plan: Plan, cluster: RayCluster | None = None) -> Iterator[Server]:
     """A warm server: one that has run a job."""
-    pool = "--cpus", plan.most_workers, "--gpus", plan.most_workers * plan.cuda
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder, "home"), *pool) as server:
+    pool = () if cluster else ("--cpus", plan.most_workers, "--gpus", plan.most_workers * plan.cuda)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder, "home"), *pool, cluster=cluster) as server,
+    ):
         with Surefoot(replace(plan, model="mlp-tiny"), server) as warming:
             warming.reach(0)
         yield server
@@ -182,6 +187,8 @@ class Torchft(Peer):
 SYSTEMS: dict[str, tuple[type[Run], dict[str, bool]]] = {
     "surefoot": (Surefoot, {}),
     "surefoot-exact": (Surefoot, {"exact": True}),
+    "surefoot-one-batch": (Surefoot, {"one_batch": True}),
+    "surefoot-exact-one-batch": (Surefoot, {"one_batch": True, "exact": True}),
     "torchrun": (Torchrun, {}),  # DDP with the same micro-batches
     "ddp-one-batch": (Torchrun, {"one_batch": True}),
     "no-communication": (Torchrun, {"communicate": False}),

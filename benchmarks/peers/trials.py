@@ -102,7 +102,8 @@ def resize(bench: Bench) -> Figures:
 
 def churn(bench: Bench) -> Figures:
     """Calm stretches on both sides of the kills, so that the machine's drift cancels out."""
-    period, kills, calm = (15.0, 1, 1.0) if bench.quick else (15.0, 3, 8.0)
+    restarts = bench.checkpoints(1)  # and so is too far behind for more kills to tell anything
+    period, kills, calm = (15.0, 1, 1.0) if bench.quick else (15.0, 3 if restarts else 20, 8.0)
     # About Young's optimum for this model: sqrt(2 * time to save * time between failures).
     with bench.run(checkpoint_every=bench.checkpoints(20)) as run:
         run.reach(WARM_UP)

@@ -14,7 +14,8 @@ from benchmarks.peers.runs import Run, Step
 from benchmarks.peers.trials import WARM_UP, Figures
 
 _SAME_WORK_STEP = 4  # whose loss all systems must agree on
-_THAWING = 2  # steps that are not timed: the one that was frozen, and one to refill the caches
+# Not timed: the step that was frozen, and the time in which overdue timers fire and caches refill.
+_THAWING = 0.25  # seconds
 
 
 def take_turns(
@@ -41,7 +42,7 @@ def take_turns(
 
 
 def _turn(run: Run, seconds: float) -> Figures:
-    thawed = time.monotonic()
+    thawed = time.monotonic() + _THAWING
 
     def steps_by_worker() -> list[list[Step]]:
         fresh = [step for step in run.steps if step.ended > thawed]
@@ -51,12 +52,12 @@ def _turn(run: Run, seconds: float) -> Figures:
         return [
             after.ended - before.ended
             for steps in steps_by_worker()
-            for before, after in pairwise(steps[_THAWING - 1 :])
+            for before, after in pairwise(steps)
             if after.part == 1  # after a freeze, torchft may step without one of its replicas
         ]
 
     run.thaw()
-    run.until(lambda: max(map(len, steps_by_worker()), default=0) >= _THAWING)
+    run.until(steps_by_worker)
     run.go_on_for(seconds)
     run.until(times)  # one step may outlast the turn
     run.freeze()

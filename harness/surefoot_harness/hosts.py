@@ -48,6 +48,10 @@ class Host:
     def run(self, *words: object) -> None:
         subprocess.run(self.command(*words), check=True)
 
+    def limit_rate(self, rate: str) -> None:
+        """Of what it sends, as `tc` writes it."""
+        self.run(*f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 100ms".split())
+
 
 class Hosts:
     """Within `with`, this thread and the processes that it starts are on the network of `head`."""

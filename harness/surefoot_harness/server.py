@@ -39,7 +39,7 @@ class Server:
         cluster: RayCluster | None = None,
         env: Env | None = None,
     ) -> None:
-        self.home, self.port = Path(home), free_port()
+        self.home, self.port, self.cluster = Path(home), free_port(), cluster
         self.url = f"http://127.0.0.1:{self.port}"
         joining = ["--ray-address", cluster.address] if cluster else []
         self.command = [sys.executable, "-m", "surefoot_api.cli", "server"]

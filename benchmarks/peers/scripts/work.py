@@ -84,7 +84,8 @@ class Work:
         self.plan, self.device, self.model = plan, device, model.to(device)
         self.opt = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
         self.batch_size = len(self.inputs) // BATCHES
-        self.micro_batch_size = self.batch_size // plan.micro_batches
+        parts = plan.most_workers if plan.one_batch else plan.micro_batches
+        self.micro_batch_size = self.batch_size // parts
         self._log = os.open(plan.folder / "steps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def loss(self, batch, model=None):
@@ -95,7 +96,7 @@ class Work:
         """For the peers: one rank's micro-batches, which are the ones that Surefoot cuts."""
         rows = self.batch_size // size
         first = step % BATCHES * self.batch_size + rank * rows
-        size = rows if self.plan.one_batch else self.micro_batch_size
+        size = self.micro_batch_size
         return [
             (
                 self.inputs[at : at + size].to(self.device),
