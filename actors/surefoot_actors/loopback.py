@@ -5,6 +5,7 @@ import secrets
 import site
 from pathlib import Path
 
+_SELDOM = "600000"  # milliseconds
 # Ray features that an embedded cluster turns off, to leave the CPUs to training.
 LEAN = {
     # An idle process for each CPU, none of which a worker could use.
@@ -15,6 +16,17 @@ LEAN = {
     # Metrics for Ray's own dashboard, which is off.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_debug_dump_period_milliseconds": _SELDOM,
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_metrics_report_interval_ms": _SELDOM,
+    "RAY_ray_events_report_interval_ms": _SELDOM,
+    "REPORTER_UPDATE_INTERVAL_MS": _SELDOM,
+    # For an object store and for queues of tasks, neither of which Surefoot uses.
+    "RAY_local_fs_monitor_interval_ms": _SELDOM,
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
 }
 
 

@@ -262,7 +262,8 @@ def test_an_optimiser_that_calls_backward_from_its_closure(tmp_path):
     check(tmp_path, join(REGRESSION, setup), train, plain, steps=6, tolerance=1e-7)
 
 
-def test_buckets_leave_while_the_backward_pass_goes_on(tmp_path):
+@pytest.mark.parametrize("exact", [False, True])
+def test_buckets_leave_while_the_backward_pass_goes_on(tmp_path, exact):
     """Each parameter has a bucket. The last layer's two leave before the first layer's turn."""
     train = """
     from surefoot.training.comm.transport import Transport
@@ -280,7 +281,7 @@ def test_buckets_leave_while_the_backward_pass_goes_on(tmp_path):
         step.backward(watched)
     result = lambda: (seen, len(sent))
     """
-    job = run(tmp_path, script(REGRESSION, train), 2, env=OVER_GLOO)
+    job = run(tmp_path, script(REGRESSION, train), 2, env=OVER_GLOO, exact=exact)
     assert job.load() == ([0, 2], 4)
 
 
@@ -296,4 +297,8 @@ def test_a_gradient_that_arrives_after_its_bucket_has_left(tmp_path):
         hidden = checkpoint(shared, inputs, use_reentrant=True)
         return F.mse_loss(checkpoint(model, hidden, use_reentrant=True), batch[1])
     """
-    check(tmp_path, join(REGRESSION, setup, ADAMW), join(small, LOOP), PLAIN, steps=10)
+    alone = check(tmp_path, join(REGRESSION, setup, ADAMW), join(small, LOOP), PLAIN, steps=10)
+    for workers in (2, 4):  # whose shares are subtrees, so that exact mode too sends buckets early
+        text = script(REGRESSION, setup, ADAMW, small, LOOP)
+        job = run(tmp_path, text, workers, env=OVER_GLOO, exact=True)
+        assert job.report.digest == alone.report.digest

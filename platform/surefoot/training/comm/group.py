@@ -95,9 +95,6 @@ class AllReduces:
         self._group = group
         self._started: list[tuple[Pending, Tensor, Tensor]] = []
 
-    def __len__(self) -> int:
-        return len(self._started)
-
     def start(self, flat: Tensor) -> None:
         sent = flat.bfloat16() if self._group.compress else flat
         self._started.append((self._group.transport.all_reduce(sent), flat, sent))

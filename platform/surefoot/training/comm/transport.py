@@ -14,6 +14,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -22,6 +23,8 @@ from surefoot import torch_private
 from surefoot.training.comm import nccl
 from surefoot.training.comm.mailbox import CAPACITY, Mailbox
 from surefoot.training.errors import Interrupted
+
+_RING_UP_TO = 4  # members, among whom Gloo's own gather takes hardly more hops than `_gather`
 
 
 class Exchange(Protocol):
@@ -48,6 +51,7 @@ class Transport:
         self.mailbox: Mailbox | None = None
         self._gloo: Any = None
         self._nccl: nccl.NcclGroup | None = None
+        self._gathers = 0
         self._aborted = False
         self._changed = threading.Event()
 
@@ -96,13 +100,17 @@ class Transport:
         return self.start(tensor, lambda group: group.allreduce([tensor]))
 
     def all_gather(self, everyone: Tensor, mine: Tensor) -> Pending:
-        mailbox = self.mailbox
-        if mailbox is None or not mine.is_cpu or mine.nbytes > CAPACITY:
-            return self.start(
-                mine, lambda group: torch_private.all_gather_into(group, everyone, mine)
-            )
-        mailbox.post(mine.numpy().tobytes())
-        return Pending(mailbox, into=everyone)
+        mailbox, gloo, small = self.mailbox, self._gloo, mine.is_cpu and mine.nbytes <= CAPACITY
+        if small and mailbox is not None:
+            mailbox.post(mine.numpy().tobytes())
+            return Pending(mailbox, into=everyone)
+        if small and self._size > _RING_UP_TO and gloo is not None:
+            self._gathers += 1
+            tag = self._gathers % 2**30 + 1  # 0 is for `send_to`
+            rows = everyone.numpy().reshape(self._size, -1)
+            future = _on_a_thread(partial(_gather, gloo, tag, self._rank, mine.numpy(), rows))
+            return Pending(ending=lambda: future)
+        return self.start(mine, lambda group: torch_private.all_gather_into(group, everyone, mine))
 
     def all_to_all(self, into: Tensor, out: Tensor, gets: list[int], gives: list[int]) -> Pending:
         options = dist.AllToAllOptions()
@@ -193,6 +201,21 @@ class Transport:
 
     def _take_down(self) -> None:
         self._gloo = self.mailbox = None
+
+
+def _gather(gloo: Any, tag: int, rank: int, mine: np.ndarray, everyone: np.ndarray) -> None:
+    """Bruck's all-gather, in log2(size) hops. Gloo's goes round a ring, one member at a time."""
+    size, have = len(everyone), 1
+    rows = np.empty_like(everyone)  # from this member's on
+    rows[0] = mine.reshape(-1)
+    while count := min(have, size - have):
+        into, out = torch.from_numpy(rows[have : have + count]), torch.from_numpy(rows[:count])
+        receiving = gloo.recv([into], (rank + have) % size, tag)
+        sending = gloo.send([out], (rank - have) % size, tag)
+        receiving.wait(nccl.NEVER)
+        sending.wait(nccl.NEVER)
+        have += count
+    everyone[rank:], everyone[:rank] = rows[: size - rank], rows[size - rank :]
 
 
 def _on_a_thread(job: Callable[[], object]) -> Future[Any]:

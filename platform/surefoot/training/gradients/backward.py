@@ -64,6 +64,7 @@ class BackwardSummary:
     double: bool  # the loss is float64
     squared_norms: list[float]  # of each micro-batch's gradient, if the noise was sampled
     unruled: list[str]  # the changed buffers that have no rule
+    incomplete: bool  # so the request must come again
 
     def __post_init__(self) -> None:
         self.rows = [Row(*row) for row in self.rows]
@@ -135,10 +136,10 @@ class Backward:
         share, parameters = shares[self._group.rank], list(reducer.parameters.values())
         # After a failure, what this worker has computed stays if its new share has that and more.
         if reducer.resumable and set() < self._done.results.keys() < set(share):
-            reducer.resume()
+            reducer.resume(shares)
         else:
             self._done, self._noise = _Computed([None] * len(parameters)), self._sample_noise()
-            reducer.begin(self._noise.observe if self._noise else None)
+            reducer.begin(self._noise.observe if self._noise else None, shares)
             self._assumptions.clear()
         numbers = [number for number in share if number not in self._done.results]
         scripts_grads = swap_gradients(parameters, self._done.grads)
@@ -150,7 +151,7 @@ class Backward:
                 self._run_micro_batches(numbers)
             if len(self._sizes) > 1 or self._group.size > 1:
                 self._forward.parameters.refuse_other_changes()
-            reducer.reduce(shares)
+            reducer.reduce()
         finally:
             self._done.grads = swap_gradients(parameters, scripts_grads)
         return self._message()
@@ -236,7 +237,7 @@ class Backward:
         unused = sum(1 << i for i, it in enumerate(reducer.parameters) if it not in reducer.used)
         unruled = sorted({name for _, _, more in pieces for name in without_rule(more.changes)})
         summary = BackwardSummary(
-            done.rows, f"{unused:x}", self._double, done.squared_norms, unruled
+            done.rows, f"{unused:x}", self._double, done.squared_norms, unruled, reducer.incomplete
         )
         in_order = self._request.in_order
         reports = {number: in_order.reports[number] for number in done.results} if in_order else {}

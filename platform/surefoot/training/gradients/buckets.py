@@ -11,8 +11,8 @@ from surefoot.torch_private import storage_use_count
 from surefoot.training.comm.shared_memory import Region
 from surefoot.training.data.seeding import derive
 
-# Large enough to use a link well, small enough that the first can leave early in the backward pass.
-BUCKET_BYTES = 16 << 20
+# The first is small, to leave early in the backward pass. They then double, to use a link well.
+_FIRST_BYTES, BUCKET_BYTES = 1 << 20, 16 << 20
 _ALIGN = 16  # elements, so that each gradient starts where vector kernels like it
 
 
@@ -53,7 +53,8 @@ class Layout:
         for name, parameter in reversed(list(parameters.items())):
             kind = parameter.dtype, parameter.device
             full = kind in filling and (
-                self.buckets[filling[kind]].numel * sum_dtype(kind[0]).itemsize >= BUCKET_BYTES
+                self.buckets[filling[kind]].numel * sum_dtype(kind[0]).itemsize
+                >= min(_FIRST_BYTES << filling[kind], BUCKET_BYTES)
             )
             if kind not in filling or full:
                 filling[kind] = len(self.buckets)

@@ -1,7 +1,8 @@
 """A reducer for each set of trainable parameters that a loop uses."""
 
 from surefoot.training.comm.group import WorkerGroup
-from surefoot.training.gradients.reducers import ExactReducer, OverlappedReducer, Reducer
+from surefoot.training.gradients.exact_reducer import ExactReducer
+from surefoot.training.gradients.reducers import OverlappedReducer, Reducer
 from surefoot.training.state.tracked import Tracked
 
 _KEPT = 3  # a GAN alternates between sets, and each reducer holds buckets

@@ -1,20 +1,19 @@
-"""Two ways to sum micro-batch gradients across workers: the fastest, and the exactly repeatable."""
+"""Sums micro-batch gradients across workers. Exact mode has its own way, in `exact_reducer.py`."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from surefoot.training.comm.group import AllReduces, WorkerGroup
 from surefoot.training.gradients import tree
+from surefoot.training.gradients.arrivals import Arrivals
 from surefoot.training.gradients.buckets import BucketSet, Layout, sum_dtype
-from surefoot.training.gradients.hooks import OwnHook
 from surefoot.training.gradients.shared_sum import Neighbours, fold_slice
 
 Spans = list[list[tuple[int, int]]]  # for each worker, the first leaf and size of its pieces
+Watch = Callable[[str, Tensor], None]  # is shown each micro-batch's dense gradients
 
 
 class Reducer(ABC):
@@ -31,23 +30,22 @@ class Reducer(ABC):
         self.layout = Layout({name: p for name, p in parameters.items() if name not in sparse})
         self.used: set[str] = set()
         self._group = group
-        self._watch: Callable[[str, Tensor], None] | None = None
+        self._watch: Watch | None = None
         self._pool: list[BucketSet] = []  # the first takes the sum
         self._in_use: list[BucketSet] = []
         self._made_for = (0, False)  # the group's size, and whether it shares memory
         self._committed = True
         self.resumable = False  # it holds this worker's own sum, and no transfer has touched that
 
-    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
-        """`watch` is shown each micro-batch's dense gradients."""
+    def begin(self, watch: Watch | None, shares: list[range]) -> None:
         self._watch, self.used = watch, set()
-        self._prepare()
+        self._prepare(shares)
 
-    def resume(self) -> None:
+    def resume(self, shares: list[range]) -> None:
         """Go on adding to the sum so far, in a new generation."""
-        self._prepare()
+        self._prepare(shares)
 
-    def _prepare(self) -> None:
+    def _prepare(self, shares: list[range]) -> None:
         group = self._group
         wanted = group.size, group.shares_memory and self.layout.shareable
         # A transfer that was abandoned may yet write to the buckets it was given.
@@ -68,18 +66,27 @@ class Reducer(ABC):
     def _shared(self) -> bool:
         return self._made_for[1]
 
+    @property
+    def _over_network(self) -> bool:
+        return self._group.size > 1 and not self._shared
+
+    @property
+    def incomplete(self) -> bool:
+        """The sum lacks a gradient, so all workers must compute it again."""
+        return False
+
     @abstractmethod
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         """Run one micro-batch's backward pass, if it has a loss, and return what no bucket took."""
 
-    def reduce(self, shares: list[range]) -> None:
+    def reduce(self) -> None:
         """Leave the sum over all workers in `buckets`."""
         self._group.confirm_call()
         self.resumable = False
-        self._reduce(shares)
+        self._reduce()
 
     @abstractmethod
-    def _reduce(self, shares: list[range]) -> None: ...
+    def _reduce(self) -> None: ...
 
     def scale(self, unbucketed: Mapping[str, Tensor], factor: float) -> None:
         if factor != 1:
@@ -133,9 +140,10 @@ class Reducer(ABC):
             ]
             fold_slice(pieces, [held[0] for held in sets], group.rank)
 
-    def _take_gradients(self) -> dict[str, Tensor]:
+    def _take_gradients(self, names: Iterable[str]) -> dict[str, Tensor]:
         taken = {}
-        for name, parameter in self.parameters.items():
+        for name in names:
+            parameter = self.parameters[name]
             if (gradient := parameter.grad) is not None:
                 gradient = gradient.detach().to(sum_dtype(gradient.dtype))
                 taken[name] = gradient.coalesce() if gradient.is_sparse else gradient
@@ -150,50 +158,28 @@ class OverlappedReducer(Reducer):
         self, parameters: Mapping[str, Tensor], sparse: Collection[str], group: WorkerGroup
     ):
         super().__init__(parameters, sparse, group)
-        self._active = False
         self._sent = AllReduces(group)
-        self._awaited: list[set[str]] = []  # per bucket, during the last backward pass only
-        self._repeating: set[str] = set()  # parameters that get a gradient twice in one pass
-        self._in_hook = threading.Lock()  # autograd has a thread for each device
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(OwnHook(self._hook, name))
-            for name, parameter in self.layout.parameters.items()
-        ]
+        self._arrivals = Arrivals(self.layout, self._take, self._send)
 
-    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
+    def begin(self, watch: Watch | None, shares: list[range]) -> None:
         self._sent = AllReduces(self._group)  # first, as an abandoned one holds a set of buckets
-        super().begin(watch)
+        self._arrivals.begin()
+        super().begin(watch, shares)
 
-    def resume(self) -> None:
+    def resume(self, shares: list[range]) -> None:
         so_far = self.buckets
-        super().resume()
+        super().resume(shares)
         for name in self.used:
             self.buckets.slot(name).copy_(so_far.slot(name))
 
     def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
         if loss is not None:
-            if last and self._group.size > 1 and not self._shared:
+            if sending := last and self._over_network:
                 self._group.confirm_call()
-                self._awaited = [set(bucket.offsets) for bucket in self.layout.buckets]
-            self._active = True
-            try:
-                loss.backward()
-            finally:
-                self._active, self._awaited = False, []
-        return self._take_gradients() if last else {}
+            self._arrivals.backward(loss, sending)
+        return self._take_gradients(self.parameters) if last else {}
 
-    def _hook(self, name: str, parameter: Tensor) -> None:
-        with self._in_hook:
-            self._on_gradient(name, parameter)
-
-    def _on_gradient(self, name: str, parameter: Tensor) -> None:
-        gradient = parameter.grad
-        if not self._active or gradient is None or gradient.is_sparse:
-            return
-        bucket = self.layout.bucket_of[name]
-        if bucket < len(self._sent):
-            self._repeating.add(name)  # unbucketed this time; from now on its bucket waits
-            return
+    def _take(self, name: str, gradient: Tensor) -> None:
         if self._watch is not None:
             self._watch(name, gradient)
         if name in self.used:
@@ -201,110 +187,25 @@ class OverlappedReducer(Reducer):
         else:
             self.buckets.slot(name).copy_(gradient)
             self.used.add(name)
-        parameter.grad = None
-        if self._awaited and name not in self._repeating:
-            self._awaited[bucket].discard(name)
-            while len(self._sent) < len(self._awaited) and not self._awaited[len(self._sent)]:
-                self._send_next()
+        self.parameters[name].grad = None
 
-    def _send_next(self) -> None:
+    def _send(self, bucket: int) -> None:
         self.resumable = False
-        self._clear_unused(self.layout.buckets[len(self._sent)].offsets)
-        self._sent.start(self.buckets.real(len(self._sent)))
+        self._clear_unused(self.layout.buckets[bucket].offsets)
+        self._sent.start(self.buckets.real(bucket))
 
     def _clear_unused(self, names: Mapping[str, object]) -> None:
         for name in names.keys() - self.used:
             self.buckets.slot(name).zero_()
 
-    def _reduce(self, shares: list[range]) -> None:
-        if self._group.size == 1:
-            return
-        if self._shared:
+    def _reduce(self) -> None:
+        if self._over_network:
+            self._arrivals.send_rest()
+            self._sent.finish()
+        elif self._group.size > 1:
             self._clear_unused(self.layout.parameters)
             self._sum_in_shared_memory([[(rank, 1)] for rank in range(self._group.size)])
-            return
-        while len(self._sent) < len(self.layout.buckets):
-            self._send_next()
-        self._sent.finish()
 
     def close(self) -> None:
         super().close()
-        for hook in self._hooks:
-            hook.remove()
-
-
-class ExactReducer(Reducer):
-    """Sums along the fixed tree. What spans workers is finished slice by slice, then gathered."""
-
-    def begin(self, watch: Callable[[str, Tensor], None] | None) -> None:
-        super().begin(watch)
-        self._partials = tree.Partials(tree.add_named)
-
-    def add(self, number: int, loss: Tensor | None, last: bool) -> dict[str, Tensor]:
-        if loss is not None:
-            loss.backward()
-        unbucketed = self._take_gradients()
-        dense = [n for n, g in unbucketed.items() if n in self.layout.bucket_of and not g.is_sparse]
-        self.used.update(dense)
-        if self._watch is not None:
-            for name in dense:
-                self._watch(name, unbucketed[name])
-        self._partials.push(number, {name: unbucketed.pop(name) for name in dense})
-        return unbucketed
-
-    def _reduce(self, shares: list[range]) -> None:
-        group, pieces = self._group, self._partials.pieces
-        self._partials = tree.Partials(tree.add_named)
-        buckets = range(len(self.layout.buckets))
-        spans = [tree.spans(share) for share in shares]
-        if group.size == 1:
-            _fill(self.buckets, buckets, tree.total(pieces, tree.add_named))
-            return
-        if self._shared:
-            while len(self._pool) < len(pieces):
-                self._pool.append(BucketSet(self.layout, *self._made_for))
-            for bucket_set, (_, _, gradients) in zip(self._pool, pieces, strict=False):
-                _fill(bucket_set, buckets, gradients)
-            self._sum_in_shared_memory(spans)
-            return
-        if group.size == 2 and all(len(own) <= 1 for own in spans):
-            # One addition is left, and that has the same result in either order.
-            _fill(self.buckets, buckets, pieces.pop()[2] if pieces else {})
-            group.wait(
-                [group.transport.all_reduce(self.buckets.real(number)) for number in buckets]
-            )
-            return
-        for number in buckets:
-            self._reduce_in_slices(number, [value for _, _, value in pieces], spans)
-
-    def _reduce_in_slices(self, number: int, own: list[dict[str, Tensor]], spans: Spans) -> None:
-        group, flat = self._group, self.buckets.real(number)
-        width = len(flat) // group.size
-        slices: list[tree.Piece[Tensor]] = []
-        for turn in range(max(map(len, spans))):
-            senders = [rank for rank, theirs in enumerate(spans) if turn < len(theirs)]
-            sending = turn < len(own)
-            if sending:
-                _fill(self.buckets, range(number, number + 1), own[turn])
-            received = flat.new_empty(len(senders), width)
-            transfer = group.transport.all_to_all(
-                received.flatten(),
-                flat if sending else flat[:0],
-                [width * (rank in senders) for rank in range(group.size)],
-                [width * sending] * group.size,
-            )
-            group.wait([transfer])
-            slices += [
-                (*spans[rank][turn], row) for rank, row in zip(senders, received, strict=True)
-            ]
-        slices.sort(key=lambda piece: piece[0])
-        group.wait([group.transport.all_gather(flat, tree.total(slices, torch.Tensor.add_))])
-
-
-def _fill(bucket_set: BucketSet, buckets: range, gradients: dict[str, Tensor]) -> None:
-    for number in buckets:
-        for name in bucket_set.layout.buckets[number].offsets:
-            if name in gradients:
-                bucket_set.slot(name).copy_(gradients.pop(name))
-            else:
-                bucket_set.slot(name).zero_().neg_()  # x + -0.0 is x to the bit, even for a zero
+        self._arrivals.close()

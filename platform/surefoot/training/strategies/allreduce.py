@@ -23,6 +23,8 @@ class AllReduce(Strategy):
         reducer = self._reducers.get(self.state.tracked)
         backward = Backward(request, self.state, self.group, reducer, self._assumptions)
         messages = self.run_round(backward.call, backward.compute)
+        if any(message.body.incomplete for message in messages):
+            return self.backward(request)
         backward.check(messages)
         return backward.commit(messages)
 
