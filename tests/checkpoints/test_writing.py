@@ -102,13 +102,16 @@ def test_a_record_is_stored_once_and_listed_by_a_leader_that_never_held_it(check
 
 
 def test_a_checkpoint_of_several_writers_is_committed_once_all_have_written(checkpoints):
-    shards = {"": torch.rand(40_000), "shards/1": torch.rand(40_000), "shards/2": torch.rand(5)}
-    for within, value in shards.items():
+    value = [torch.rand(5), torch.rand(300_000), torch.rand(300_000)]
+    parts, (small, *large) = Snapshot.of(value, "it").parts, value
+    rest = Snapshot(parts, [small, *[torch.empty(0)] * 2], {1: 1, 2: 0}, sliced_files=2)
+    for snapshot, own in ((Snapshot({}, []), {0: large[1]}), (rest, {1: large[0]})):
         until(lambda: checkpoints.committer.settled)
         assert not catalog.list_checkpoints(checkpoints.job)
-        checkpoints.write(checkpoints.writer(), 1, value, within=within, writers=3)
+        checkpoints.writer().save(Draft("00001-1-1", 1, "test", snapshot, slice=own, writers=2))
+        checkpoints.committer.commit(checkpoints.sent.get(timeout=30), [])
     (manifest,) = until(lambda: catalog.list_checkpoints(checkpoints.job))
-    torch.testing.assert_close({it: checkpoints.read(manifest, it) for it in shards}, shards)
+    torch.testing.assert_close(checkpoints.read(manifest), value)
 
 
 def test_an_adapters_job_stores_its_base_once_and_the_recipe_reads_it(tmp_path, monkeypatch):

@@ -55,8 +55,8 @@ def test_a_newcomer_that_has_it_passes_it_on_when_the_source_dies(tmp_path):
     receive, report = StateTransfer.receive, lambda: None
     marked = lambda name: os.path.exists(os.path.join(os.environ["MARKS"], name))
 
-    def receive_or_lose_it(transfer, find):
-        snapshot = receive(transfer, find)
+    def receive_or_lose_it(transfer, *arguments):
+        snapshot = receive(transfer, *arguments)
         if transfer.source == 1 and once("lost"):  # the end of the chain
             while not marked("killed"):
                 time.sleep(0.01)

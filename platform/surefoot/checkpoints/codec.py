@@ -50,13 +50,20 @@ class Spares:
         self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}  # each with its source
 
     @torch.inference_mode(False)  # or a spare made in that mode could not be written outside it
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        alike = self._alike[torch.Size(shape), dtype]
+        return alike.pop() if alike else torch.empty(shape, dtype=dtype, device=CPU)
+
+    def leave_out(self, tensor: Tensor) -> Tensor:
+        """Returns an empty tensor, which `copy` will give in place of a copy of this one."""
+        self._copies[memory_of(tensor)] = (stand_in := torch.empty(0, device=CPU)), tensor
+        return stand_in
+
+    @torch.inference_mode(False)
     def copy(self, tensor: Tensor) -> Tensor:
         """A contiguous one on the host. Asked for the same memory again, it gives the same copy."""
         if (key := memory_of(tensor)) not in self._copies:
-            shape, dtype = tensor.shape, tensor.dtype
-            alike = self._alike[shape, dtype]
-            target = alike.pop() if alike else torch.empty(shape, dtype=dtype, device=CPU)
-            self._copies[key] = target.copy_(tensor), tensor
+            self._copies[key] = self.take(tensor.shape, tensor.dtype).copy_(tensor), tensor
         return self._copies[key][0]
 
 

@@ -2,8 +2,8 @@
 
 import json
 import posixpath
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -22,6 +22,9 @@ TABLE = "tensors"  # in that file: for each tensor, the number of its file and i
 class Snapshot:
     parts: dict[str, Any]  # encoded, and decoded one by one so that each can choose its device
     tensors: list[Tensor]
+    # By place, the tensors that are only stand-ins here, with the numbers of the slices' files.
+    sliced: Mapping[int, int] = field(default_factory=dict)
+    sliced_files: int = 0  # which come first
 
     def part(self, name: str, device: torch.device | None = None) -> Any:
         """What was on a GPU goes to `device`. Without one, a checkpoint's stays on the host."""

@@ -46,10 +46,8 @@ class SnapshotWriter:
         self._present: set[str] = set()
         self._checked: set[CheckpointFile] = set()  # written here, or read back
 
-    def write(
-        self, name: str, snapshots: Mapping[str, Snapshot], fixed: Mapping[str, Snapshot | None]
-    ) -> Files:
-        """Both are by folder within the checkpoint. What is in `fixed` never changes.
+    def write(self, name: str, state: Snapshot, fixed: Mapping[str, Snapshot | None]) -> Files:
+        """What is in `fixed`, by folder within the checkpoint, never changes.
 
         So it may be None, and is then listed if the checkpoint before has it.
         """
@@ -63,9 +61,22 @@ class SnapshotWriter:
                 own = self._write_snapshot(folder, snapshot, fixed=True) if snapshot else {}
             self._now.fixed[folder] = own
             files |= own
-        for folder, snapshot in snapshots.items():
-            files |= self._write_snapshot(folder, snapshot, fixed=False)
+        files |= self._write_snapshot("", state, fixed=False)
         self._before = self._now
+        self._checked &= set(files.values())
+        return files
+
+    def write_slice(self, name: str, tensors: Mapping[int, Tensor]) -> Files:
+        """Each in the file of its number. A writer that is used for this has no other use."""
+        known = self._before.places if self._before else {}
+        self._name, self._present = name, set(self._job.names(catalog.SHARED))
+        files: Files = {}
+        for number, tensor in tensors.items():
+            content, path = Content(save_tensors({_ALONE: tensor})), _path("", number)
+            place = known.get(content.file.sha256)
+            reusable = place is not None and self._usable(place[0])
+            files[path] = place[0] if place and reusable else self._write_file(path, content, True)
+        self._before = _Stored({file.sha256: (file, _ALONE) for file in files.values()})
         self._checked &= set(files.values())
         return files
 
@@ -105,17 +116,18 @@ class SnapshotWriter:
 
     def _write_snapshot(self, folder: str, snapshot: Snapshot, fixed: bool) -> Files:
         assert self._before is not None
-        alone = [Content(save_tensors({_ALONE: tensor})) for tensor in snapshot.tensors]
-        digests = [content.file.sha256 for content in alone]
-        by_digest = dict(zip(digests, zip(snapshot.tensors, alone, strict=True), strict=True))
+        own = {n: it for n, it in enumerate(snapshot.tensors) if n not in snapshot.sliced}
+        alone = {n: Content(save_tensors({_ALONE: tensor})) for n, tensor in own.items()}
+        by_digest = {alone[n].file.sha256: (tensor, alone[n]) for n, tensor in own.items()}
         known = self._before.places | self._now.places
         places = self._reusable({it: by_digest[it][1] for it in by_digest if it in known}, known)
-        numbers = {file: n for n, file in enumerate(dict.fromkeys(f for f, _ in places.values()))}
+        reused, first = dict.fromkeys(file for file, _ in places.values()), snapshot.sliced_files
+        numbers = {file: number for number, file in enumerate(reused, first)}
 
         def add(content: Content, keys: dict[str, str]) -> None:
             shared = fixed or content.file.size >= SHARED_FROM
-            file = self._write_file(_path(folder, len(numbers)), content, shared)
-            numbers.setdefault(file, len(numbers))
+            file = self._write_file(_path(folder, first + len(numbers)), content, shared)
+            numbers.setdefault(file, first + len(numbers))
             places.update({digest: (file, key) for digest, key in keys.items()})
 
         small: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}
@@ -131,7 +143,11 @@ class SnapshotWriter:
                 add(Content(save_tensors(packed)), {digest: digest for digest in packed})
         self._now.places |= places
 
-        table = [[numbers[places[digest][0]], places[digest][1]] for digest in digests]
+        rows = {n: (number, _ALONE) for n, number in snapshot.sliced.items()}
+        for n, content in alone.items():
+            file, key = places[content.file.sha256]
+            rows[n] = numbers[file], key
+        table = [rows[n] for n in sorted(rows)]
         text = json.dumps(snapshot.parts | {TABLE: table}, allow_nan=False)
         path = posixpath.join(folder, STATE)
         state = self._write_file(path, Content([memoryview(text.encode())]), fixed)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import STATE, Snapshot
@@ -28,15 +30,15 @@ class Draft:
     name: str
     step: int
     reason: str
-    snapshot: Snapshot
-    files: Listing
+    snapshot: Snapshot  # empty, but for the leader
+    files: Listing = field(default_factory=lambda: Listing("", {}))
     asked: int | None = None
     # By folder, with None for those that this worker no longer holds.
     records: Mapping[str, Snapshot | None] = field(default_factory=dict)
     calls: int = 0
     final: bool = False
-    within: str = ""  # the snapshot's folder, which differs for each of the `writers`
-    writers: int = 1
+    slice: Mapping[int, Tensor] = field(default_factory=dict)  # by the number of its file
+    writers: int = 1  # each has a slice, and the leader all the rest
 
 
 class CheckpointWriter:
@@ -45,6 +47,7 @@ class CheckpointWriter:
         self._job = job
         self._channel = channel
         self._snapshots = SnapshotWriter(job, self._write_file)
+        self._slices = SnapshotWriter(job, self._write_file)
         self._waiting: deque[Draft] = deque()
         self._records: dict[str, Snapshot] = {}  # not yet written; they outlast their draft
         self._spot_check: tuple[str, bytes] | None = None
@@ -152,13 +155,16 @@ class CheckpointWriter:
                 self._records = {n: it for n, it in self._records.items() if n not in records}
             # A large record shares the memory of the snapshot that was taken with it.
             in_use = {id(tensor) for it in self._records.values() for tensor in it.tensors}
-            self._spares = Spares(it for it in draft.snapshot.tensors if id(it) not in in_use)
+            written = [*draft.snapshot.tensors, *draft.slice.values()]
+            self._spares = Spares(it for it in written if id(it) not in in_use)
 
     def _write(self, draft: Draft, records: Mapping[str, Snapshot | None]) -> m.Message:
         started = time.monotonic()
         try:
-            self._publisher.store(draft.files, self._warn)
-            files = self._snapshots.write(draft.name, {draft.within: draft.snapshot}, records)
+            files = self._slices.write_slice(draft.name, draft.slice) if draft.slice else {}
+            if draft.snapshot.parts:
+                self._publisher.store(draft.files, self._warn)
+                files |= self._snapshots.write(draft.name, draft.snapshot, records)
         except Exception as error:  # each kind of storage has errors of its own
             with suppress(Exception):
                 self._job.remove(f"checkpoints/{draft.name}")

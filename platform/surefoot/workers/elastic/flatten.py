@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from surefoot.checkpoints.codec import CPU, Spares
+
 # A GPU sums a tensor in an order that depends on where it starts, up to this many bytes.
 _ALIGN = 32
 
@@ -26,8 +28,11 @@ class TensorSpec(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * getattr(torch, self.dtype).itemsize
 
-    def empty(self, device: torch.device) -> Tensor:
-        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device=device)
+    def empty(self, device: torch.device, spares: Spares) -> Tensor:
+        dtype = getattr(torch, self.dtype)
+        if device == CPU:
+            return spares.take(self.shape, dtype)
+        return torch.empty(self.shape, dtype=dtype, device=device)
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

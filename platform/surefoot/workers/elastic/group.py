@@ -215,8 +215,8 @@ class ElasticGroup(WorkerGroup):
     def _count(self, envelopes: list[Envelope[Body]], encoded: list[bytes]) -> list[Envelope[Body]]:
         self._progress.rounds = self.rounds = self.rounds + 1
         self._last_messages, self._script_seconds = encoded, self._progress.spent("script")
-        for envelope in envelopes:
-            self.requests = self.requests.merged(envelope.requests)
+        for requests in {envelope.requests for envelope in envelopes}:
+            self.requests = self.requests.merged(requests)
         return envelopes
 
     def _disconnect(self, cause: Interrupted) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.training.strategies.base import Strategy
@@ -29,9 +30,15 @@ class Handover:
     checkpointer: Checkpointer
     spot_checks: SpotChecks
     _received: Snapshot | None = None
+    _spares: Spares | None = None
 
     def __post_init__(self) -> None:
-        self.known = KnownTensors(self.strategy.state)
+        self._known = KnownTensors(self.strategy.state)
+
+    def prepare(self) -> None:
+        """What a joiner can do while the others still train."""
+        self._known.prepare()
+        self._spares = self._spares or self._known.reserve()
 
     def run(self) -> Snapshot | None:
         """Returns the job's state to a joiner. One that leaves returns only for a spot check."""
@@ -40,7 +47,7 @@ class Handover:
         except _Leaving:
             self.spot_checks.leave()
         self.spot_checks.due = True
-        received, self._received = self._received, None
+        received, self._received, self._spares = self._received, None, None
         return received
 
     def _park(self) -> None:
@@ -79,7 +86,7 @@ class Handover:
             # A joiner that got the state in an earlier try has not loaded it yet.
             snapshot = self._received or self.strategy.export_state(copy=False)
             with group.doing("communication"):
-                transfer.send(snapshot, {} if self._received else self.known.label(snapshot))
+                transfer.send(snapshot, {} if self._received else self._known.label(snapshot))
         else:
             with group.doing("communication"):
-                self._received = transfer.receive(self.known.find)
+                self._received = transfer.receive(self._known.find, self._spares or Spares())

@@ -92,7 +92,7 @@ class Joining:
     def _wait_for_admission(self, call: int, stream: Source | None) -> None:
         """Or for the call's entry, if that comes first. What is slow is done before `Ready`."""
         channel, group, variables = self._channel, self._handover.group, self._state.variables
-        self._handover.known.prepare()
+        self._handover.prepare()
         if stream is not None:
             variables.begin_loop()
         while stream is not None and (cursor := channel.latest(m.Cursor)) and cursor.call == call:

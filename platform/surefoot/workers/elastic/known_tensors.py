@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training import devices
 from surefoot.training.errors import TrainingError
@@ -45,6 +46,17 @@ class KnownTensors:
         """A joiner does this at the call where it waits, while the others still train."""
         weights = self._weights(all_of_them=False)
         self._digests = {name: self._digest(weight) for name, weight in weights.items()}
+
+    def reserve(self) -> Spares:
+        """Host memory for what will surely be sent. Supplying its pages takes longer than that."""
+        tracked, spares = self._state.current(), []
+        with suppress(TrainingError):
+            groups = [it for each in tracked.optimizers.values() for it in each.param_groups]
+            with_moments = {it for group in groups if "betas" in group for it in group["params"]}
+            for it in _large(tracked.parameters.values()):
+                if it.is_cpu and it.requires_grad and it.is_contiguous():
+                    spares += [torch.zeros_like(it) for _ in range(1 + 2 * (it in with_moments))]
+        return Spares(spares)
 
     def find(self, labels: Iterable[Label]) -> dict[Label, Tensor]:
         """The bytes of those weights that this worker has too. They are not copied."""

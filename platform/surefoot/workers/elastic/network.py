@@ -85,7 +85,8 @@ def gather_bytes(transport: Transport, size: int, data: bytes) -> list[bytes]:
     def gather(mine: bytes, width: int) -> list[bytes]:
         everyone = torch.empty(size * width, dtype=torch.uint8, device=CPU)
         transport.wait(transport.all_gather(everyone, as_tensor(mine.ljust(width, b"\0"))))
-        return [as_bytes(row) for row in everyone.view(size, width)]
+        joined = as_bytes(everyone)
+        return [joined[start : start + width] for start in range(0, len(joined), width)]
 
     framed = len(data).to_bytes(8, "little") + data
     rows = gather(framed[:_SLOT], _SLOT)

@@ -22,6 +22,7 @@ class Requests(NamedTuple):
     sync_files: bool = False
     forget_metrics_before: int = -1  # a step: the supervisor has the leader's earlier ones
     best: int = -1  # a count of steps, after which `keep_best` wants a checkpoint
+    writing: bool = False  # a checkpoint, or a slice of one
 
     def merged(self, other: "Requests") -> "Requests":
         return Requests._make(map(max, self, other))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.checkpoints.codec import as_bytes, as_tensor
+from surefoot.checkpoints.codec import Spares, as_bytes, as_tensor
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training import devices
 from surefoot.training.comm.transport import Pending, Transport
@@ -58,7 +58,9 @@ class StateTransfer:
                 self._pass(flatten(tensors, via) if packed else tensors[0], via)
         self._finish_sending()
 
-    def receive(self, find: Callable[[Iterable[Label]], Mapping[Label, Tensor]]) -> Snapshot:
+    def receive(
+        self, find: Callable[[Iterable[Label]], Mapping[Label, Tensor]], spares: Spares
+    ) -> Snapshot:
         """`find` gives the bytes for those labels that this worker has."""
         length = self._pass(torch.zeros(1, dtype=torch.int64, device=CPU), CPU)
         header = self._pass(torch.empty(int(length), dtype=torch.uint8, device=CPU), CPU)
@@ -84,10 +86,10 @@ class StateTransfer:
                 views = unflatten(flat, own)
                 tensors |= {place: view.clone() for place, view in zip(places, views, strict=True)}
             elif place in zeros:
-                tensors[place] = own[0].empty(home).zero_()
+                tensors[place] = own[0].empty(home, spares).zero_()
             else:
                 known = place in tensors
-                tensor = tensors[place] if known else own[0].empty(home)
+                tensor = tensors[place] if known else own[0].empty(home, spares)
                 tensors[place] = self._pass(tensor, via, not known, place not in unwanted)
         self._finish_sending()
         return Snapshot(parts, [tensors[place] for place in range(len(specs))])

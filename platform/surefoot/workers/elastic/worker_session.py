@@ -109,12 +109,12 @@ class WorkerSession(Session):
         group.own_requests = self._requests
 
     def _requests(self) -> Requests:
+        own = Requests(sync_files=self._files_changed, writing=self.checkpointer.writer.busy)
         if not self.leader.leading:
-            return Requests(sync_files=self._files_changed)
-        return Requests(
+            return own
+        return own._replace(
             checkpoint=self.checkpointer.due_by_clock(),
             best=self.checkpointer.wants_best(),
-            sync_files=self._files_changed,
             forget_metrics_before=self._channel.delivered_step,
         )
 
@@ -204,11 +204,10 @@ class WorkerSession(Session):
     def before_step(self, opening: Call | None) -> None:
         group, position = self.group, self.state.position
         self._begin_step(opening)
+        self.checkpointer.watch_slices(group.generation, group.requests.writing)
         if self.checkpointer.due(group.requests.checkpoint or group.requests.best == position.step):
             with self.strategy.global_model():
-                self.sync_files(Call("a checkpoint"))
-                if self.leader.leading:
-                    self._save(self.checkpointer.capture(), "periodic")
+                self._save_periodic()
         else:
             self._sync_files_if_cheap()
         self.leader.forget_metrics(group.requests.forget_metrics_before)
@@ -227,9 +226,18 @@ class WorkerSession(Session):
         self._rounds_at_boundary, group.requests = group.rounds, Requests()
         self._profiles.before_step()
 
-    def _save(self, snapshot: Snapshot | None, reason: str, data: Watch | None = None) -> None:
-        if name := self.checkpointer.save(snapshot, reason):
-            self.spot_checks.owe(name, data)
+    def _save_periodic(self) -> None:
+        self.sync_files(Call("a checkpoint"))
+        group, checkpointer, offers = self.group, self.checkpointer, []
+        if group.size > 1 and not self.config.sync.periodic:  # whose optimisers differ
+            messages = self.run_round(
+                Call("a checkpoint's slices"),
+                lambda: RoundMessage(checkpointer.offer(group.generation, self.leader.leading)),
+            )
+            offers = [message.body for message in messages]
+            self.leader.take_over_if_first()
+        if name := checkpointer.save_periodic(offers, self.leader.leading):
+            self.spot_checks.owe(name)
 
     def _begin_step(self, opening: Call | None) -> None:
         group, onward = self.group, Call("the next step", self._line)
@@ -311,8 +319,8 @@ class WorkerSession(Session):
         self.sync_files(Call("the loop's output files"))
         self._announce_last_call()
         self.files.moment += 1
-        if end.data is not None:
-            self._save(end.snapshot, LOOP_END, end.data)
+        if end.data is not None and (name := self.checkpointer.save(end.snapshot, LOOP_END)):
+            self.spot_checks.owe(name, end.data)
         self.state.records.release()
         if not self.leader.leading:
             self.files.restore()
