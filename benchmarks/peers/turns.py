@@ -16,6 +16,8 @@ from benchmarks.peers.trials import WARM_UP, Figures
 _SAME_WORK_STEP = 4  # whose loss all systems must agree on
 # Not timed: the step that was frozen, and the time in which overdue timers fire and caches refill.
 _THAWING = 0.25  # seconds
+# Nor are the steps in which Surefoot probes the loss. A million steps have only ten of them.
+_PROBED = {4**power for power in range(1, 11)}
 
 
 def take_turns(
@@ -54,6 +56,7 @@ def _turn(run: Run, seconds: float) -> Figures:
             for steps in steps_by_worker()
             for before, after in pairwise(steps)
             if after.part == 1  # after a freeze, torchft may step without one of its replicas
+            and after.index not in _PROBED
         ]
 
     run.thaw()

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.peers import report, trials
+from benchmarks.peers import environments, report, trials
 from benchmarks.peers.measures import ROWS
 from benchmarks.peers.report import Case
 from benchmarks.peers.runs import Step
@@ -57,6 +57,21 @@ def test_targets_are_judged_on_medians_in_the_right_direction():
     assert judged("stall", stalls) == {"surefoot": None, "torchft": False, "torchrun": True}
     kept = {"surefoot": [0.84], "torchft": [0.9], "torchrun": [0.6]}
     assert judged("kept", kept) == {"surefoot": False, "torchft": False, "torchrun": True}
+
+
+def test_a_ratio_of_steps_is_taken_round_by_round_with_its_standard_error():
+    row = next(row for row in ROWS if row.measure == "one-batch")
+    turns = zip(row.systems, ([1.1, 2.42, 3.993], [1, 2, 3]), strict=True)
+    results = {Case("take_turns", row.model, it): [{"step": s} for s in all] for it, all in turns}
+    peer = report.summarise(row, results)["systems"]["ddp-one-batch"]
+    assert [peer["ratio"], peer["error"]] == pytest.approx([1.21, 0.0666], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_peers_environment_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(environments, "FOLDER", tmp_path)
+    monkeypatch.setitem(environments.REQUIREMENTS, "peer", ["numpy"])
+    subprocess.run([environments.python_of("peer"), "-c", "import numpy, surefoot"], check=True)
 
 
 @pytest.mark.parametrize(("loss", "problems"), [(2.30001, 0), (2.301, 1), (float("nan"), 1)])

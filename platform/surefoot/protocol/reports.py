@@ -138,7 +138,7 @@ class Event:
     | resumed | checkpoint |
     | checkpoint | name, bytes, seconds |
     | packages | versions |
-    | checkpoint_invalid, settings_changed, storage_failed, storage_recovered, warning | |
+    | advice, checkpoint_invalid, settings_changed, storage_failed, storage_recovered, warning | |
     """
 
     time: float

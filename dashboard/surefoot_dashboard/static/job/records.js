@@ -11,7 +11,7 @@ const TONES = new Map([
     kind,
     "failed",
   ]),
-  ...["drain", "warning", "partition", "params_unread"].map((kind) => [kind, "queued"]),
+  ...["drain", "warning", "partition", "params_unread", "advice"].map((kind) => [kind, "queued"]),
   ...["worker_joined", "recovered", "storage_recovered", "partition_healed"].map((kind) => [
     kind,
     "succeeded",

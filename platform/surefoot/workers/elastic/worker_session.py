@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from surefoot.training.session import OpenLoop, Session
 from surefoot.training.state import guards
 from surefoot.training.state.journal import Recorded
 from surefoot.training.variables.script_variables import Watch
+from surefoot.workers.elastic.advice import MicroBatchAdvice
 from surefoot.workers.elastic.checkpointer import LOOP_END, Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.handover import Handover
@@ -106,6 +108,8 @@ class WorkerSession(Session):
         self._stepped_at: float | None = None
         self._meter = ThroughputMeter(progress)
         self._profiles = Profiles(channel, config.output_dir)
+        say = partial(self.event, "advice")
+        self._advice = MicroBatchAdvice(self, launch.spec.workers.max, say)
         group.own_requests = self._requests
 
     def _requests(self) -> Requests:
@@ -146,6 +150,8 @@ class WorkerSession(Session):
         if self.tracing and self.group.rank == 0 and not request.ordinal:
             self.tracing.variables(at_end=False)
         self.spot_checks.before_backward(request)
+        if self.leader.leading:
+            self._advice.before_backward(request)
 
     def sync_files(self, call: Call) -> None:
         self.has_trained, self._files_changed = True, False
