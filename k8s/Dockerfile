@@ -34,6 +34,8 @@ RUN pip install --no-cache-dir --constraint /tmp/constraints.txt '/tmp/source[po
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000
 WORKDIR /home/surefoot
+# Without this file, a Ray head asks cloud metadata addresses where it runs.
+RUN echo '{}' >ray_bootstrap_config.yaml
 EXPOSE 8470
 ENTRYPOINT ["tini", "--"]
 CMD ["surefoot", "server", "--host", "0.0.0.0"]

@@ -1,12 +1,15 @@
 """Storage and the catalog behave alike in a folder and in S3."""
 
 import os
+import re
+import tracemalloc
 
 import pytest
 
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.start import copy_start
 from surefoot.storage import Storage
+from tests.support.proxies import proxy
 
 pytest_plugins = ["tests.support.servers"]
 
@@ -63,6 +66,33 @@ def test_a_failed_write_leaves_the_old_file(storage, size):
         raise ZeroDivisionError
     assert storage.names("") == ["file"]
     assert storage.read("file") == data
+
+
+def test_s3_gets_even_parts_of_a_large_tensor_and_a_broken_read_is_tried_again(s3_url, monkeypatch):
+    from s3fs import S3FileSystem
+
+    sizes, received, mib = [], [0], 2**20
+
+    def watch(sent, answer):
+        if sent and b"partNumber=" in sent[:300]:
+            sizes.append(int(re.search(rb"(?i)content-length: (\d+)", sent)[1]))
+        before, received[0] = received[0], received[0] + len(answer or b"")
+        return None if before < 20 * mib <= received[0] else answer
+
+    pieces = [memoryview(os.urandom(mib) * size) for size in (30, 250, 3)]
+    with proxy(int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]), watch=watch) as port:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        monkeypatch.setattr(S3FileSystem, "cachable", False)
+        monkeypatch.setattr(S3FileSystem, "_cache", {})
+        storage = Storage(s3_url)
+        storage.write("warm", b"")
+        tracemalloc.start()
+        file = catalog.write_file(storage, "state", catalog.Content(pieces))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert sizes == [50 * mib] * 5 + [33 * mib] and peak < 250 * mib
+        assert len(catalog.read_file(storage, "state", file)) == 283 * mib
+    assert received[0] > 283 * mib
 
 
 def test_start_from_takes_no_older_checkpoint_unless_it_is_asked_to(storage, tmp_path):

@@ -4,5 +4,6 @@ if [ ! -x .tools/kubernetes/bin/helm ]; then
   micromamba create --yes --quiet --prefix "$PWD/.tools/kubernetes" --channel conda-forge \
     kubernetes-server etcd 'kubernetes-helm>=4'
 fi
+command -v tini >/dev/null || apt_install tini  # as in the image
 # KubeRay's RayCluster schema, ray.io_rayclusters.yaml, is in its Helm chart under crds/.
 export KUBERAY_SCHEMA="${KUBERAY_SCHEMA:-$PWD/../shared/kuberay}"

@@ -21,8 +21,12 @@ class Sessions:
         self._cipher = Fernet(base64.urlsafe_b64encode(derived))
         # Cookies ignore ports, and two servers on localhost must not sign each other out.
         self._name = f"surefoot_{hmac.digest(derived, b'name', 'sha256').hex()[:8]}"
+        # A page sets this cookie, which it can do without the server and cannot do to the other.
+        self.signed_out = f"{self._name}_out"
 
-    def token(self, request: Request) -> str | None:
+    def token(self, request: Request, *, signing_out: bool) -> str | None:
+        if self.signed_out in request.cookies and not signing_out:
+            return None
         cookie = request.cookies.get(self._name, "")
         try:
             token = self._cipher.decrypt(cookie.encode(), ttl=LIFETIME).decode()
@@ -43,6 +47,8 @@ class Sessions:
             httponly=True,
             samesite="lax",
         )
+        if self.signed_out in request.cookies:
+            response.delete_cookie(self.signed_out)
 
     def end(self, response: Response) -> None:
         response.delete_cookie(self._name, httponly=True, samesite="lax")

@@ -4,10 +4,12 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, Header, HTTPException, Request
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import ClientDisconnect
 
-from surefoot.jobs.parsing import MAX_SPEC_BYTES
+from surefoot.jobs.document import lines_of
+from surefoot.jobs.parsing import MAX_SPEC_BYTES, SpecError
 from surefoot_api.auth import Caller
 from surefoot_api.problems import invalid
 from surefoot_api.submission import Submission
@@ -30,7 +32,14 @@ async def _submission(
         raise HTTPException(415, "Send a form, as in: curl -F spec=@job.yaml -F code=@train.py")
     try:
         async with request.form(max_files=8, max_fields=8) as form:
-            yield await _read(form, caller.name, idempotency_key or None)
+            submission = await _read(form, caller.name, idempotency_key or None)
+            try:
+                yield submission
+            except SpecError as error:
+                if not error.lines and len(submission.spec) <= MAX_SPEC_BYTES:
+                    fields = [problem.field for problem in error.problems]
+                    error.lines = await run_in_threadpool(lines_of, submission.spec, fields)
+                raise
     except ClientDisconnect:
         raise HTTPException(400, "The upload was cut short.") from None
 

@@ -1,5 +1,6 @@
 """The checks that come before a request's body is read. A new route is guarded by default."""
 
+from contextlib import suppress
 from urllib.parse import urlencode
 
 from fastapi import HTTPException, Request, Response
@@ -8,6 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from surefoot.jobs.parsing import MAX_SPEC_BYTES
+from surefoot.store.database import OUTAGES
 from surefoot.store.tokens import Role
 from surefoot_api import monitoring, problems
 from surefoot_api.archives import upload_too_large
@@ -34,16 +36,24 @@ class Guard:
             try:
                 if path not in PUBLIC_PATHS and not path.startswith(STATIC_PREFIX):
                     await self._admit(request)
+                elif path == "/docs":  # whose top bar shows who is signed in
+                    with suppress(HTTPException, *OUTAGES):
+                        await self._admit(request)
                 receive = self._limited(request, receive)
-            except (HTTPException, *problems.DATABASE_OUTAGES) as error:
-                await _refusal(request, error)(scope, receive, send)
+            except (HTTPException, *OUTAGES) as error:
+                refusal = _refusal(request, error)
+                if self._sessions.signed_out in request.cookies:
+                    self._sessions.end(refusal)
+                await refusal(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
     async def _admit(self, request: Request) -> None:
-        token = presented_token(request) or self._sessions.token(request)
+        of_session = request.scope["path"] == f"{PREFIX}/session"
+        signing_out = of_session and request.method == "DELETE"
+        token = presented_token(request) or self._sessions.token(request, signing_out=signing_out)
         caller = await run_in_threadpool(authenticate, self._service, token)
-        harmless = request.method in ("GET", "HEAD") or request.scope["path"] == f"{PREFIX}/session"
+        harmless = request.method in ("GET", "HEAD") or of_session
         if caller.role == Role.VIEWER and not harmless:
             raise HTTPException(403, "A viewer's token can only read.")
         request.state.caller, request.state.token = caller, token
@@ -71,7 +81,7 @@ class Guard:
 
 def _refusal(request: Request, error: Exception) -> Response:
     """A page redirects to the sign-in page. Other routes return a problem document."""
-    response = problems.respond(error)
+    response = problems.respond(request, error)
     path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
     is_page = request.method == "GET" and not path.startswith(("/api/", monitoring.PATH))
     if response.status_code != 401 or not is_page:

@@ -15,6 +15,7 @@ from surefoot.scheduling.view import ClusterView
 from surefoot.store.database import Database
 from surefoot.store.jobs import Job
 from surefoot.store.listing import active_jobs, count_jobs
+from surefoot.store.metrics import loss_name
 from surefoot.store.records import count_events
 from surefoot.store.snapshots import read_snapshot
 
@@ -105,17 +106,19 @@ def _of_jobs(active: Sequence[Job], events: dict[tuple[str, str], int]) -> Itera
                 metric.add_metric([job.id, job.name, job.owner], value)
         return metric
 
-    def latest(name: str) -> list[float | None]:
-        return [float(job.latest[name][1]) if name in job.latest else None for job in active]
+    def latest(job: Job, name: str | None) -> float | None:
+        return float(job.latest[name][1]) if name in job.latest else None
 
+    losses = [latest(job, loss_name(job.latest)) for job in active]
+    rates = [latest(job, "sys/samples_per_second") for job in active]
     gauges: list[tuple[str, str, Sequence[float | None]]] = [
         ("step", "Steps finished", [job.step for job in active]),
         ("planned_steps", "Steps in all, where known", [job.total_steps for job in active]),
         ("workers", "Workers held", [len(job.workers) for job in active]),
         ("workers_min", "Workers needed", [job.spec.workers.min for job in active]),
         ("workers_max", "Workers wanted", [job.spec.workers.max for job in active]),
-        ("loss", "The latest value of the metric named loss", latest("loss")),
-        ("samples_per_second", "Throughput", latest("sys/samples_per_second")),
+        ("loss", "The latest loss", losses),
+        ("samples_per_second", "Throughput", rates),
     ]
     for gauge in gauges:
         yield family(GaugeMetricFamily, *gauge)

@@ -1,7 +1,7 @@
 """Every error as an RFC 9457 problem document."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
@@ -9,18 +9,18 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from pydantic import BaseModel
-from sqlalchemy import exc
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from surefoot.credentials import mask_urls
 from surefoot.jobs.parsing import Problem, SpecError
 from surefoot.jobs.states import IllegalTransition
 from surefoot.store.columns import storable
+from surefoot.store.database import OUTAGES
 from surefoot.store.jobs import AmbiguousJob, NoSuchJob
+from surefoot_dashboard.pages import error_page
 
 MEDIA_TYPE = "application/problem+json"
-DATABASE_OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class FieldError(BaseModel):
     field: str
     message: str
+    line: int | None = Field(None, description="In the spec's text, counted from 1")
 
 
 class ProblemDocument(BaseModel):
@@ -43,36 +44,36 @@ def invalid(field: str, message: str) -> SpecError:
     return SpecError(Problem(field, message))
 
 
-def problem(
-    status: int,
-    detail: str,
-    errors: Sequence[Problem] = (),
-    headers: Mapping[str, str] | None = None,
-) -> Response:
-    document = ProblemDocument(
-        title=HTTPStatus(status).phrase,
-        status=status,
-        detail=mask_urls(storable(detail)),
-        errors=[FieldError(field=field, message=mask_urls(text)) for field, text in errors] or None,
-    )
+def respond(request: Request, error: Exception) -> Response:
+    """A problem document; or a page that says the same, for a browser that came to see one."""
+    status, detail, errors = _describe(error)
+    detail, title = mask_urls(storable(detail)), HTTPStatus(status).phrase
+    headers = error.headers if isinstance(error, HTTPException) else None
+    if request.method == "GET" and request.headers.get("accept", "").startswith("text/html"):
+        return error_page(request, status, title, detail)
+    document = ProblemDocument(title=title, status=status, detail=detail, errors=errors or None)
     return Response(document.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 
 
-def respond(error: Exception) -> Response:
+def _describe(error: Exception) -> tuple[int, str, list[FieldError]]:
     if isinstance(error, RequestValidationError):
         error = SpecError(*(_request_problem(found) for found in error.errors()[:20]))
     if isinstance(error, SpecError):
-        return problem(422, str(error), error.problems)
+        errors = [
+            FieldError(field=field, message=mask_urls(text), line=error.lines.get(field))
+            for field, text in error.problems
+        ]
+        return 422, str(error), errors
     if isinstance(error, HTTPException):
-        return problem(error.status_code, error.detail, headers=error.headers)
+        return error.status_code, error.detail, []
     if isinstance(error, NoSuchJob):
-        return problem(404, str(error))
+        return 404, str(error), []
     if isinstance(error, AmbiguousJob | IllegalTransition):
-        return problem(409, str(error))
-    if isinstance(error, DATABASE_OUTAGES):
+        return 409, str(error), []
+    if isinstance(error, OUTAGES):
         log.warning("The database is unavailable: %s", error)
-        return problem(503, "The database is unavailable; try again shortly.")
-    return problem(500, "The server failed unexpectedly; its log has the cause.")
+        return 503, "The database is unavailable; try again shortly.", []
+    return 500, "The server failed unexpectedly; its log has the cause.", []
 
 
 @contextmanager
@@ -88,11 +89,11 @@ def reaching_storage() -> Iterator[None]:
 
 
 def install(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> Response:
-        return respond(error)
+    async def handle(request: Request, error: Exception) -> Response:
+        return respond(request, error)
 
     expected = (RequestValidationError, SpecError, HTTPException, NoSuchJob, AmbiguousJob)
-    for kind in (*expected, IllegalTransition, *DATABASE_OUTAGES, Exception):
+    for kind in (*expected, IllegalTransition, *OUTAGES, Exception):
         app.add_exception_handler(kind, handle)
 
 

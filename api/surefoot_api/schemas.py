@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
+from fastapi import Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic_core import to_json
 
@@ -15,11 +16,13 @@ from surefoot.jobs.spec import JobSpec
 from surefoot.jobs.states import State, Wanted
 from surefoot.protocol.reports import WorkerInfo
 from surefoot.store import jobs
-from surefoot.store.metrics import Series
+from surefoot.store.metrics import Series, loss_name
 from surefoot.store.tokens import Identity, Role
 from surefoot_api.disclosure import shown_spec
 
 T = TypeVar("T")
+
+Offset = Annotated[int, Query(ge=0, lt=2**31, description="Leave out so many at the start")]
 
 # JSON has no such numbers. Python's float() and JavaScript's Number() both read these strings.
 MetricValue = Literal["NaN", "Infinity", "-Infinity"] | float
@@ -54,6 +57,10 @@ class Job(Schema):
     finished_at: datetime | None
     step: int = Field(description="Steps finished")
     total_steps: int | None
+    seconds_left: float | None = Field(description="At its average pace on these workers")
+    recoveries: int = Field(description="Times that training went on after a failure")
+    steps_redone: int = Field(description="Finished steps that returns to a checkpoint undid")
+    seconds_lost: float = Field(description="From each failure until training went on")
     digest: str | None = Field(description="A hash of the final weights")
     error: Masked | None = Field(description="Of a failed job; the script's own traceback first")
     workers: list[WorkerInfo] = Field(description="The live ones")
@@ -62,12 +69,14 @@ class Job(Schema):
     seconds_run: float
     gpu_seconds: float
     latest: dict[str, MetricValue] = Field(description="The last value of each metric")
+    loss_name: str | None = Field(description="The one in `latest` that is shown as its loss")
 
     @classmethod
     def of(cls, job: jobs.Job, caller: Identity) -> "Job":
         latest = {name: value for name, (_, value) in job.latest.items()}
         spec = shown_spec(job.spec, job.owner, caller)
-        return cls.model_validate({**vars(job), "latest": latest, "spec": spec})
+        derived = {"seconds_left": job.seconds_left, "loss_name": loss_name(latest)}
+        return cls.model_validate({**vars(job), **derived, "latest": latest, "spec": spec})
 
 
 class JobPage(Page[Job]):
@@ -135,6 +144,12 @@ class Artifact(Schema):
     path: str
     size: int
     sha256: str
+
+
+class CodeFile(Schema):
+    path: str
+    size: int
+    fingerprint: str = Field(description="Alike for files with the same content, on this server")
 
 
 class Token(Schema):

@@ -1,5 +1,6 @@
 """The state that routes share, and the FastAPI dependencies that provide it."""
 
+import math
 import threading
 import time
 from typing import Annotated
@@ -13,6 +14,7 @@ from surefoot.store.database import Database
 from surefoot.store.jobs import Job, get_job, resolve_job
 from surefoot.store.vault import Vault
 from surefoot_api.changes import Changes
+from surefoot_api.listings import Listings
 
 
 class Service:
@@ -27,6 +29,8 @@ class Service:
             make_private(settings.home / "storage")
         self.storage = Storage(settings.storage_url)
         self.database = Database(settings.database_url)
+        self.probed_at = -math.inf  # when the database last took a readiness probe's write
+        self.listings = Listings()
         # Set it to end the event streams, which would otherwise hold up a graceful shutdown.
         self.closing = threading.Event()
         self.changes = Changes(self.database, self.closing)

@@ -10,13 +10,17 @@ from surefoot.store.metrics import Series
 
 Axis = Literal["step", "time"]
 
+_FEW = 30  # points, as from an evaluation each epoch, which are not smoothed
+_SMOOTHED_OVER = 1000  # a longer series is smoothed as if it had so many points
+_DRAWABLE = 1e200
+
 
 @dataclass(frozen=True)
 class Curve:
     count: int  # points before thinning
     points: Series  # real points, in the axis's order
-    # Each bucket's mean step, time and value; None if nothing was left out. Smoothing needs these:
-    # the points kept are extremes, and their average is not the series'.
+    # Each bucket's mean step, time and value; None if nothing was left out. The points kept are
+    # extremes, and say little of what is typical.
     means: dict[str, NDArray[np.float64]] | None
 
 
@@ -56,3 +60,21 @@ def thin(series: Series, buckets: int) -> Curve:
     means["value"] = shares.sum(axis=1)
     means = {name: column[filled > 0] for name, column in means.items()}
     return Curve(count, series[chosen[chosen < count]], means)
+
+
+def smooth(series: Series, weight: float, steps: NDArray[np.int64]) -> NDArray[np.float64] | None:
+    """A debiased moving average of the whole series, at some of its steps."""
+    if not weight or len(series) <= _FEW or not len(steps):
+        return None
+    decay = weight ** (1 / max(1, len(series) / _SMOOTHED_OVER))
+    ends, order = np.unique(np.searchsorted(series["step"], steps) + 1, return_inverse=True)
+    sizes, values = np.diff(ends, prepend=0), series["value"][: ends[-1]]
+    usable = np.abs(values) < _DRAWABLE
+    ages = np.repeat(ends - 1, sizes) - np.arange(ends[-1])
+    weights = np.exp(np.log(decay) * ages) * usable
+    sums = np.add.reduceat(weights * np.where(usable, values, 0), ends - sizes)
+    totals = np.add.reduceat(weights, ends - sizes)
+    for at in range(1, len(ends)):
+        sums[at] += decay ** sizes[at] * sums[at - 1]
+        totals[at] += decay ** sizes[at] * totals[at - 1]
+    return np.divide(sums, totals, np.full(len(ends), np.nan), where=usable[ends - 1])[order]

@@ -45,7 +45,16 @@ def _page(request: Request, name: str, **values: Any) -> HTMLResponse:
     caller = getattr(request.state, "caller", None)  # public pages have none
     template = _templates.get_template(f"{name}.html")
     static = STATIC_PREFIX + _files()[0]
+    values["signed_out"] = request.app.state.sessions.signed_out
     return HTMLResponse(template.render(page=name, static=static, caller=caller, **values))
+
+
+def error_page(request: Request, status: int, title: str, detail: str) -> HTMLResponse:
+    if detail == title == "Not Found":
+        detail = "There is no page at this address."
+    page = _page(request, "error", title=title, detail=detail)
+    page.status_code = status
+    return page
 
 
 @router.get("/")
@@ -80,6 +89,8 @@ def cluster_page(request: Request) -> HTMLResponse:
 
 @router.get("/submit")
 def submit_page(request: Request) -> HTMLResponse:
+    if request.state.caller.role == "viewer":
+        raise HTTPException(403, "A viewer's token can only read. Sign in with a user's to submit.")
     return _page(request, "submit")
 
 

@@ -1,4 +1,4 @@
-"""What `os` lacks: two calls that conda's builds of Python leave out, and a session's processes."""
+"""What `os` lacks: a few system calls, and a session's processes."""
 
 import ctypes
 import os
@@ -10,14 +10,22 @@ import psutil
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434  # on every architecture; glibc has a function for it only from 2.36
+_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_BYTES = -100, 0x2000, 0x7FF, 256
 
 
 def memfd_create(name: str) -> int:
+    """conda's builds of Python leave out this and the next."""
     return _checked(_LIBC.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
     return _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def refresh_attributes(path: str) -> None:
+    """NFS answers `stat` from a cache, for up to a minute. Errors are left for that to raise."""
+    result = ctypes.create_string_buffer(_STATX_BYTES)
+    _LIBC.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, result)
 
 
 def session_members(session: int) -> list[psutil.Process]:

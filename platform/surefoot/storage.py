@@ -1,17 +1,24 @@
 """Lasting files, in a local folder or an object store."""
 
+import io
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import get_protocol
 
 STORAGE_SILENCE = 60  # seconds that one write may take before a job warns of it
+_PART = 50 << 20  # bytes in one request to an object store
+_READERS = 8
+# Cloudflare R2 refuses parts of several sizes, and s3fs does not retry what it reads concurrently.
+_S3 = {"default_block_size": _PART, "fixed_upload_size": True, "max_concurrency": 1}
 
 
 class NotShared(ValueError):
@@ -22,13 +29,19 @@ class NotShared(ValueError):
         )
 
 
+class StorageOutage(OSError):
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"The storage cannot be read: {error}")
+
+
 class Storage:
     """A folder of files that appear whole or not at all. Paths are relative, with slashes."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
+        options = _S3 if get_protocol(self.url) in ("s3", "s3a") else {}
         # Other processes write here too, so a remembered listing would be wrong.
-        self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+        self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False, **options)
 
     def within(self, path: str) -> "Storage":
         return Storage(f"{self.url}/{path}")
@@ -60,7 +73,19 @@ class Storage:
         return self._fs.open(f"{self._root}/{path}", "rb")
 
     def read(self, path: str) -> bytes:
-        return self._fs.cat_file(f"{self._root}/{path}")
+        name = f"{self._root}/{path}"
+        if self.local_path is not None or (size := self._fs.size(name)) <= _PART:
+            return self._fs.cat_file(name)
+
+        def part(start: int) -> bytes:
+            return self._fs.cat_file(name, start=start, end=min(start + _PART, size))
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            return b"".join(pool.map(part, range(0, size, _PART)))
+
+    def version(self, path: str) -> str:
+        """It differs once the file has been written again."""
+        return self._fs.ukey(f"{self._root}/{path}")
 
     @contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
@@ -69,7 +94,7 @@ class Storage:
             upload = self._fs.open(f"{self._root}/{path}", "wb", autocommit=False)
             try:
                 with upload:
-                    yield upload
+                    yield cast(BinaryIO, _InPieces(upload))
                 upload.commit()
             except BaseException:
                 with suppress(Exception):
@@ -97,6 +122,19 @@ class Storage:
             # An object store's `rm` would read "[1]" or "*" in a name as a pattern.
             for file in self._fs.find(target):
                 self._fs.rm_file(file)
+
+
+class _InPieces(io.RawIOBase):
+    """An upload copies all that it is given at once, and twice."""
+
+    def __init__(self, upload: BinaryIO) -> None:
+        self._upload = upload
+
+    def write(self, data: Any) -> int:
+        view, piece = memoryview(data), _PART // 10
+        for at in range(0, view.nbytes, piece):
+            self._upload.write(view.cast("B")[at : at + piece])
+        return view.nbytes
 
 
 def _make_folder(folder: Path) -> int:

@@ -4,6 +4,7 @@ from playwright.sync_api import expect
 from surefoot_harness.browser import chromium, chromium_path
 from tests.support.browser import collect_errors
 from tests.support.needs import need
+from tests.support.service import Api
 
 expect.set_options(timeout=120_000)
 
@@ -27,3 +28,19 @@ def page(context):
     page.evaluate("() => { try { localStorage.clear() } catch {} }")
     page.close()
     assert unexpected == []
+
+
+# One address for a module's tests, so that the browser compiles plotly.js only once.
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with Api(tmp_path_factory.mktemp("home")) as running:
+        yield running
+
+
+@pytest.fixture
+def visit(site, page):
+    def go(path, http=None):
+        page.request.post(f"{site.url}/api/v1/session", headers=dict((http or site.http).headers))
+        page.goto(site.url + path)
+
+    return go

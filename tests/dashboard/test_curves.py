@@ -5,7 +5,7 @@ import pytest
 
 from surefoot.protocol.reports import MetricPoint
 from surefoot.store.metrics import POINT
-from surefoot_dashboard.curves import thin, window
+from surefoot_dashboard.curves import smooth, thin, window
 from tests.support.service import Api
 
 pytest_plugins = ["tests.support.servers", "tests.support.service"]
@@ -37,6 +37,21 @@ def test_thinning_agrees_with_a_plain_loop(seed):
     curve = thin(series(values), buckets)
     assert curve.points["step"].tolist() == sorted(kept)
     assert curve.means["value"].tolist() == pytest.approx(means)
+
+
+@pytest.mark.parametrize(("count", "per_point"), [(200, 0.6), (4000, 0.6**0.25)])
+def test_smoothing_agrees_with_a_plain_loop_at_whichever_steps(count, per_point):
+    random = np.random.default_rng(count)
+    values = np.where(random.random(count) < 0.1, math.nan, random.normal(size=count))
+    expected, total, weight = [], 0, 0
+    for value in values:
+        total, weight = per_point * total, per_point * weight
+        if not math.isnan(value):
+            total, weight = total + value, weight + 1
+        expected.append(value if math.isnan(value) else total / weight)
+    for steps in (np.arange(count), random.permutation(count)[:7]):
+        smoothed = smooth(series(values), 0.6, steps)
+        assert smoothed == pytest.approx(np.array(expected)[steps], nan_ok=True)
 
 
 def test_one_spike_in_a_million_points_survives():

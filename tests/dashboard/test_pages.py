@@ -8,72 +8,44 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from surefoot.protocol.reports import Event, MetricPoint, WorkerInfo
+from surefoot.protocol.reports import Event, WorkerInfo
 from surefoot.scheduling import view
 from surefoot.store.snapshots import write_snapshot
 from surefoot_dashboard.sign_in_url import sign_in_link
-from tests.support.browser import until_drawn
-from tests.support.service import SCRIPT, Api
+from tests.support.browser import LOSS, log, running, until_drawn
+from tests.support.service import SCRIPT
 
 MARKUP = '<img src=x><a href="/x">a</a> &lt; %{y}'
-LOSS = "[data-metric=loss]"
 
 
-# One address for all tests, so that the browser compiles plotly.js only once.
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with Api(tmp_path_factory.mktemp("home")) as running:
-        yield running
-
-
-@pytest.fixture
-def visit(api, page):
-    def go(path, http=api.http):
-        page.request.post(f"{api.url}/api/v1/session", headers=dict(http.headers))
-        page.goto(api.url + path)
-
-    return go
-
-
-def log(api, job, values, name="loss", first=0):
-    api.record(job, [MetricPoint(time.time(), name, s, v) for s, v in enumerate(values, first)])
-
-
-def running(api, workers=(), **spec):
-    job = api.submit(**spec)
-    api.move(job, "running", workers=workers)
-    api.record(job, [Event(time.time(), "worker_joined", "Worker w1 joined.", "w1")])
-    return job
-
-
-def test_the_link_signs_in_and_its_token_is_in_no_address(api, page):
-    token, asked = api.settings.home_token(), []
+def test_the_link_signs_in_and_its_token_is_in_no_address(site, page):
+    token, asked = site.settings.home_token(), []
     page.on(
         "request", lambda request: asked.append(request.url + str(request.headers.get("referer")))
     )
-    page.goto(sign_in_link(api.url, token) + "&next=//elsewhere.invalid/")
-    page.wait_for_url(f"{api.url}/")
+    page.goto(sign_in_link(site.url, token) + "&next=//elsewhere.invalid/")
+    page.wait_for_url(f"{site.url}/")
     assert not [url for url in asked if token in url]
     assert page.evaluate("[document.cookie, localStorage.length]") == ["", 0]
 
     page.get_by_role("button", name="Sign out").click()
     page.wait_for_url("**/signin")
-    page.goto(f"{api.url}/sweeps?a=1#b")
+    page.goto(f"{site.url}/sweeps?a=1#b")
     page.expected.append("401")
     page.get_by_label("Token").fill("wrong")
     page.keyboard.press("Enter")
     expect(page.locator("#refusal")).to_contain_text("not one of this server's")
     page.get_by_label("Token").fill(token)
     page.keyboard.press("Enter")
-    page.wait_for_url(f"{api.url}/sweeps?a=1#b")
+    page.wait_for_url(f"{site.url}/sweeps?a=1#b")
 
 
 @pytest.mark.slow
-def test_the_list_pages_sorts_searches_and_keeps_focus(api, page, visit):
-    jobs = [api.submit(name=f"listed-{n:02}") for n in range(52)]
-    api.move(jobs[7], "running", step=25, total_steps=100)
-    log(api, jobs[7], [2], "sys/step_seconds")
-    log(api, jobs[7], [0.125])
+def test_the_list_pages_sorts_searches_and_keeps_focus(site, page, visit):
+    jobs = [site.submit(name=f"listed-{n:02}") for n in range(52)]
+    site.move(jobs[7], "running", step=25, total_steps=100)
+    log(site, jobs[7], [2], "sys/step_seconds")
+    log(site, jobs[7], [0.125])
     visit("/?search=listed")
     names = page.locator("tbody a")
     expect(names.first).to_have_text("listed-51")
@@ -89,23 +61,23 @@ def test_the_list_pages_sorts_searches_and_keeps_focus(api, page, visit):
     expect(page.locator("tbody")).to_contain_text("25 / 1002 min 30 s left0 of 10.125")
 
     page.get_by_label("Compare listed-07").press("Space")
-    api.move(jobs[3], "running")
+    site.move(jobs[3], "running")
     expect(names).to_have_text(["listed-03", "listed-07"])
     expect(page.get_by_label("Compare listed-07")).to_be_focused()
     expect(page.get_by_label("Compare listed-07")).to_be_checked()
 
 
 @pytest.mark.slow
-def test_a_chart_keeps_spikes_and_zooms_smooths_and_changes_axes(api, page, visit):
-    job, values = running(api), [1.0] * 5000
+def test_a_chart_keeps_spikes_and_zooms_smooths_and_changes_axes(site, page, visit):
+    job, values = running(site), [1.0] * 5000
     values[1234], values[2000], values[3000] = 50, math.nan, -math.inf
-    log(api, job, values)
+    log(site, job, values)
     visit(f"/jobs/{job}")
     raw, smoothed, broken = until_drawn(page, LOSS)
     assert len(raw["x"]) < 1100 and raw["y"][raw["x"].index(1234)] == 50
     assert broken["x"] == [2000, 3000]
-    # The spike's bucket of ten has the mean 5.9, of which a weight of 0.6 lets 0.4 through.
-    assert max(smoothed["y"]) == pytest.approx(1 + 0.4 * 4.9)
+    at_spike = pytest.approx(1 + 49 * (1 - 0.6 ** (1000 / 5000)))
+    assert max(smoothed["y"]) == at_spike
 
     box = page.locator(f"{LOSS} .plot").bounding_box()
     page.mouse.move(box["x"] + 58 + (box["width"] - 76) * 0.25, box["y"] + 100)
@@ -115,6 +87,8 @@ def test_a_chart_keeps_spikes_and_zooms_smooths_and_changes_axes(api, page, visi
     page.mouse.up()
     zoomed = until_drawn(page, LOSS, "data[0].x[0] > 1000")[0]["x"]
     assert zoomed[:500] == list(range(zoomed[0], zoomed[0] + 500))
+    page.locator(f"{LOSS} .plot").press("-")
+    assert max(until_drawn(page, LOSS, "data[0].x[0] < 1000")[1]["y"]) == at_spike
     page.locator(f"{LOSS} .plot").press("0")
     until_drawn(page, LOSS, "data[0].x[0] === 0")
 
@@ -126,14 +100,14 @@ def test_a_chart_keeps_spikes_and_zooms_smooths_and_changes_axes(api, page, visi
     )
 
 
-def test_users_text_stays_text_and_a_narrow_window_holds_it(api, page, visit):
-    job = running(api, name=MARKUP, params={MARKUP: MARKUP * 9})
-    other = api.submit(params={MARKUP: 1})
-    log(api, job, [0, math.nan, 1e308, 5e-324, -1e308], MARKUP)
-    log(api, job, [math.nan] * 2, "__proto__")
-    api.print(job, MARKUP)
-    api.checkpoint(job, 1, artifacts={"<img src=x> #?%.txt": b"kept"})
-    api.move(job, "failed", MARKUP, error=f"Traceback\n{MARKUP}")
+def test_users_text_stays_text_and_a_narrow_window_holds_it(site, page, visit):
+    job = running(site, name=MARKUP, params={MARKUP: MARKUP * 9})
+    other = site.submit(params={MARKUP: 1})
+    log(site, job, [0, math.nan, 1e308, 5e-324, -1e308], MARKUP)
+    log(site, job, [math.nan] * 2, "__proto__")
+    site.print(job, MARKUP)
+    site.checkpoint(job, 1, artifacts={"<img src=x> #?%.txt": b"kept"})
+    site.move(job, "failed", MARKUP, error=f"Traceback\n{MARKUP}")
 
     def shows(selector, text=MARKUP):
         expect(page.locator(selector).first).to_contain_text(text)
@@ -164,25 +138,25 @@ def test_users_text_stays_text_and_a_narrow_window_holds_it(api, page, visit):
 
 
 @pytest.mark.slow
-def test_a_lost_connection_is_told_and_caught_up_without_gaps(api, page, visit):
-    job = running(api)
-    api.print(job, "before")
-    log(api, job, [1, 2])
+def test_a_lost_connection_is_told_and_caught_up_without_gaps(site, page, visit):
+    job = running(site)
+    site.print(job, "before")
+    log(site, job, [1, 2])
     visit(f"/jobs/{job}#logs")
     lines = page.locator("#log-lines > div > span")
     expect(lines).to_have_text(["before"])
-    api.print(job, "live")
+    site.print(job, "live")
     expect(lines).to_have_text(["before", "live"])
 
     page.expected.append("net::ERR_")
-    api.stop()
+    site.stop()
     try:
         expect(page.get_by_text("Connection lost.")).to_be_visible()
-        api.print(job, "Missed (a)", worker="w2")
-        log(api, job, [3, 4], first=2)
-        api.record(job, [Event(time.time(), "worker_lost", "Worker w2 was lost.", "w2")])
+        site.print(job, "Missed (a)", worker="w2")
+        log(site, job, [3, 4], first=2)
+        site.record(job, [Event(time.time(), "worker_lost", "Worker w2 was lost.", "w2")])
     finally:
-        api.start(api.port)
+        site.start(site.port)
     expect(lines).to_have_text(["before", "live", "Missed (a)"])
     expect(page.get_by_text("Connection lost.")).to_be_hidden()
 
@@ -198,16 +172,16 @@ def test_a_lost_connection_is_told_and_caught_up_without_gaps(api, page, visit):
 
 
 @pytest.mark.slow
-def test_the_log_follows_until_scrolled_and_pages_backward(api, page, visit):
-    job = running(api)
-    api.print(job, *(f"line {n}" for n in range(600)))
+def test_the_log_follows_until_scrolled_and_pages_backward(site, page, visit):
+    job = running(site)
+    site.print(job, *(f"line {n}" for n in range(600)))
     visit(f"/jobs/{job}#logs")
     page.get_by_label("Log lines").scroll_into_view_if_needed()
     expect(page.get_by_text("line 599")).to_be_in_viewport()
     page.get_by_role("button", name="Show earlier lines").click()
     expect(page.locator("#log-lines > div")).to_have_count(600)
     expect(page.get_by_label("Follow")).not_to_be_checked()
-    api.print(job, "line 600")
+    site.print(job, "line 600")
     expect(page.get_by_text("line 600")).to_be_attached()
     expect(page.get_by_text("line 100")).to_be_in_viewport()
     page.get_by_label("Follow").check()
@@ -215,11 +189,11 @@ def test_the_log_follows_until_scrolled_and_pages_backward(api, page, visit):
 
 
 @pytest.mark.slow
-def test_steering_and_a_straggler(api, page, visit):
+def test_steering_and_a_straggler(site, page, visit):
     spent = {"data": 1, "compute": 6, "waiting": 0, "communication": 3}
     slow = WorkerInfo("w1", "n", "training", seconds=spent, usage={"speed": 0.3})
-    job = running(api, [slow])
-    visit(f"/jobs/{job}#workers", api.client_for("wall", "viewer"))
+    job = running(site, [slow])
+    visit(f"/jobs/{job}#workers", site.client_for("wall", "viewer"))
     row = page.locator("[data-key=w1]")
     expect(row).to_contain_text(re.compile("straggler.*data 10% · compute 60% · waiting 0%"))
     expect(page.locator("#actions > *")).to_have_text(["Compare"])
@@ -237,14 +211,14 @@ def test_steering_and_a_straggler(api, page, visit):
     expect(page.locator("#events")).to_contain_text("admin set priority to 5")
     page.get_by_role("button", name="Pause").click()
     expect(page.locator("h1 .badge")).to_have_text("pausing")
-    api.move(job, "paused")
+    site.move(job, "paused")
     expect(page.locator("h1 .badge")).to_have_text("paused")
     page.get_by_role("button", name="Resume").click()
     expect(page.locator("h1 .badge")).to_have_text("queued")
 
 
 @pytest.mark.slow
-def test_the_form_shows_errors_in_place_and_loses_nothing(api, page, visit):
+def test_the_form_shows_errors_in_place_and_loses_nothing(site, page, visit):
     visit("/submit")
     page.expected.append("422")
     script = {"name": "fit.py", "mimeType": "text/x-python", "buffer": SCRIPT}
@@ -267,11 +241,11 @@ def test_the_form_shows_errors_in_place_and_loses_nothing(api, page, visit):
 
 
 @pytest.mark.slow
-def test_compare_draws_each_job_and_lists_only_what_differs(api, page, visit):
-    first = api.submit(params={"lr": 0.1, "same": 1, "net": {"depth": 2}})
-    second = api.submit(name="rival", seed=3, params={"lr": 0.2, "same": 1, "net": {"depth": 4}})
-    log(api, first, [3, 2])
-    log(api, second, [5, 4, 1])
+def test_compare_draws_each_job_and_lists_only_what_differs(site, page, visit):
+    first = site.submit(params={"lr": 0.1, "same": 1, "net": {"depth": 2}})
+    second = site.submit(name="rival", seed=3, params={"lr": 0.2, "same": 1, "net": {"depth": 4}})
+    log(site, first, [3, 2])
+    log(site, second, [5, 4, 1])
     visit(f"/compare?job={first}")
     page.get_by_label("Add a job").fill("rival")
     page.get_by_role("button", name=re.compile(f"rival.*{second}")).click()
@@ -285,13 +259,13 @@ def test_compare_draws_each_job_and_lists_only_what_differs(api, page, visit):
 
 
 @pytest.mark.slow
-def test_a_sweep_shows_its_best_trial_and_the_curves(api, page, visit):
+def test_a_sweep_shows_its_best_trial_and_the_curves(site, page, visit):
     search = {"metric": "loss", "method": "grid", "parallel": 2, "params": {"a": ["<b>b</b>", "c"]}}
-    sweep = api.submit_sweep(search, name="hunt")
-    for trial in api.trials(sweep, 2):
-        log(api, trial["job_id"], [9, 1 if trial["params"]["a"] == "c" else 5])
-        api.move(trial["job_id"], "succeeded")
-    api.sweep(sweep, lambda found: found["state"] == "succeeded")
+    sweep = site.submit_sweep(search, name="hunt")
+    for trial in site.trials(sweep, 2):
+        log(site, trial["job_id"], [9, 1 if trial["params"]["a"] == "c" else 5])
+        site.move(trial["job_id"], "succeeded")
+    site.sweep(sweep, lambda found: found["state"] == "succeeded")
     visit("/sweeps")
     page.get_by_role("link", name="hunt").click()
     expect(page.locator("#best dd")).to_have_text("c")
@@ -300,32 +274,31 @@ def test_a_sweep_shows_its_best_trial_and_the_curves(api, page, visit):
 
 
 @pytest.mark.slow
-def test_the_cluster_and_the_api_reference(api, page, visit):
+def test_the_cluster_and_the_api_reference(site, page, visit):
     held = view.DeviceView(
         index="0", job_id="j", job_name=MARKUP, gpu_percent=80, gpu_memory_bytes=2**30
     )
     sizes = {"cpus": 8, "gpus": 2, "gpus_used": 1, "memory_bytes": 1}
     devices = [held, view.DeviceView(index="1")]
     node = view.NodeView(id="n", hostname="n1", address="", draining=True, devices=devices, **sizes)
-    waiting = view.WaitingJob(job_id="k", name="k", owner="o", priority=0, workers=4, reason="Full")
     demand = view.DemandView(job_id="k", job_name="k", workers=3, cpus=2, gpus=1)
     long_ago = datetime.fromtimestamp(time.time() - 600, UTC)
-    with api.service.database.write() as connection:
-        snapshot = view.ClusterView(time=long_ago, nodes=[node], waiting=[waiting], demand=[demand])
+    with site.service.database.write() as connection:
+        snapshot = view.ClusterView(time=long_ago, nodes=[node], demand=[demand])
         write_snapshot(connection, snapshot)
     visit("/cluster")
     expect(page.locator(".devices li")).to_have_text([f"GPU 0{MARKUP}80% · 1 GiB", "GPU 1free"])
-    for text in ("last saw the cluster 10 min", "n1draining", "4 workersFull", "31 GPU, 2 CPU"):
+    for text in ("last saw the cluster 10 min", "n1draining", "31 GPU, 2 CPU"):
         expect(page.locator("#cluster")).to_contain_text(text)
 
     page.get_by_role("link", name="API").click()
-    paths = api.http.get(f"{api.url}/openapi.json").json()["paths"]
+    paths = site.http.get(f"{site.url}/openapi.json").json()["paths"]
     expect(page.locator("details")).to_have_count(sum(map(len, paths.values())))
     page.get_by_text("/api/v1/jobs/{id}/logs", exact=True).click()
     expect(page.get_by_text("Only the last so many lines that match")).to_be_visible()
 
 
-def test_lanes_end_with_a_lost_supervisor_and_costs_add_up(api, page, visit):
+def test_lanes_end_with_a_lost_supervisor(site, page, visit):
     def event(second, kind, worker=None, **data):
         moment = datetime.fromtimestamp(second, UTC).isoformat()
         return {"time": moment, "kind": kind, "worker": worker, "data": data}
@@ -333,11 +306,9 @@ def test_lanes_end_with_a_lost_supervisor_and_costs_add_up(api, page, visit):
     events = [
         event(1, "worker_started", "w10"),
         event(1, "worker_started", "w2"),
-        event(4, "recovered", seconds=0.5, steps_redone=0),
         event(5, "state", state="starting", previous="running"),
         event(3, "worker_lost", "w2"),
         event(7, "worker_started", "w1.2"),
-        event(8, "recovered", seconds=3, steps_redone=12),
         event(9, "state", state="paused", previous="running"),
     ]
     visit("/docs")
@@ -345,4 +316,3 @@ def test_lanes_end_with_a_lost_supervisor_and_costs_add_up(api, page, visit):
     told = page.evaluate("async ([at, all]) => (await import(at)).retell(all)", [module, events])
     lanes = [(lane["id"], lane["started"], lane["ended"]) for lane in told["lanes"]]
     assert lanes == [("w2", 1, 3), ("w10", 1, 5), ("w1.2", 7, 9)]
-    assert (told["recoveries"], told["redone"], told["lost"]) == (2, 12, 3.5)

@@ -1,7 +1,9 @@
 """The whole loop: the chart's RayCluster and server, with Ray's own KubeRay autoscaler."""
 
 import base64
+import signal
 
+import psutil
 import pytest
 
 from surefoot import Client
@@ -113,3 +115,23 @@ def test_two_jobs_that_each_need_every_pod_take_turns(operator, start_server, tm
     until(lambda: not operator.pods(), describe=operator.log)
     assert (first.now()["state"], second.now()["state"]) == ("paused", "cancelled")
     assert operator.replicas["spot"][-1] == 0 and not server.client.cluster()["demand"]
+
+
+@pytest.mark.long
+def test_an_autoscaler_that_dies_is_started_again_and_ends_on_sigterm(
+    operator, start_server, tmp_path
+):
+    def autoscalers():
+        found = psutil.Process(operator.sidecar.pid).children(recursive=True)
+        return [it for it in found if it.name() == "ray"]
+
+    (first,) = until(autoscalers)
+    first.kill()
+    server = start_server()
+    job = PacedJob(server, tmp_path, resources=ON_SPOT)
+    job.trains()
+    server.client.cancel(job.id)
+    (second,) = autoscalers()
+    operator.sidecar.terminate()
+    assert operator.sidecar.wait(60) == 128 + signal.SIGTERM
+    second.wait(60)

@@ -177,6 +177,25 @@ def test_an_upgrade_on_the_client_side_keeps_replicas_too(namespace):
         assert installed(namespace)[1]["spec"]["workerGroupSpecs"][0]["replicas"] == kept
 
 
+def test_an_upgrade_may_not_take_a_group_or_its_room_from_under_its_pods(namespace):
+    def upgrade(**spot):
+        values = {"workerGroups": {"spot": spot} if spot else {"renamed": {}}}
+        return namespace.helm("upgrade", "surefoot", values, "--force-conflicts")
+
+    namespace.install("surefoot", {"workerGroups": {"spot": {}}})
+    template = installed(namespace)[1]["spec"]["workerGroupSpecs"][1]["template"]
+    for name, cluster in (("a", "surefoot-ray"), ("b", "surefoot-ray"), ("c", "another")):
+        labels = {"ray.io/cluster": cluster, "ray.io/node-type": "worker", "ray.io/group": "spot"}
+        namespace.call("POST", "pods", {**template, "metadata": {"name": name, "labels": labels}})
+    for refused in (upgrade(), upgrade(enabled=False)):
+        assert "workerGroups.spot still has pods" in refused.stderr
+    assert "spot has 2 pods, and a maxReplicas of 1" in upgrade(maxReplicas=1).stderr
+    assert upgrade(maxReplicas=2).returncode == 0
+    for name in "ab":
+        namespace.call("DELETE", f"pods/{name}", gracePeriodSeconds=0)
+    assert upgrade().returncode == 0
+
+
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [

@@ -64,6 +64,17 @@ def test_other_databases_are_refused_without_showing_the_url(url):
     assert "hunter2" not in str(error.value)
 
 
+def test_an_upgrade_counts_the_recoveries_that_old_events_tell_of(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as old, old:
+        old.executescript((FIXTURES / "format-1.sql").read_text())
+        for number, data in enumerate(['{"seconds": 1.5, "steps_redone": 7}', '{"seconds": 2}']):
+            row = "frozen000001", 100 + number, 0, "recovered", "", None, None, data
+            old.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+    with closing(Database(f"sqlite:///{tmp_path}/old.db")) as db, db.read() as connection:
+        job = get_job(connection, "frozen000001")
+    assert (job.recoveries, job.steps_redone, job.seconds_lost) == (2, 7, 3.5)
+
+
 def test_a_database_of_the_first_format_is_still_read(tmp_path):
     """The fixtures stay as they are for good; a change of format needs a migration."""
     with closing(sqlite3.connect(tmp_path / "old.db")) as old:

@@ -23,3 +23,12 @@ def test_a_flood_of_lines_is_bounded_and_costs_no_metric_and_no_event():
     assert warning.startswith(f"{lines - kinds[LogLine]} log lines were dropped")
     backlog.add(line)
     assert backlog.after(len(stored)) == ((line,), False)
+
+
+def test_a_batch_of_very_many_metrics_spans_many_steps():
+    backlog = Backlog()
+    for step in range(30):
+        for name in range(2000):
+            backlog.add(MetricPoint(0, str(name), step, 1.0))
+    records, more = backlog.after(0)
+    assert records[-1].step >= 20 and more

@@ -1,4 +1,21 @@
-"""Checks on a page in Playwright."""
+"""Checks on a page in Playwright, and jobs for it to show."""
+
+import time
+
+from surefoot.protocol.reports import Event, MetricPoint
+
+LOSS = "[data-metric=loss]"
+
+
+def log(api, job, values, name="loss", first=0):
+    api.record(job, [MetricPoint(time.time(), name, s, v) for s, v in enumerate(values, first)])
+
+
+def running(api, workers=(), **spec):
+    job = api.submit(**spec)
+    api.move(job, "running", workers=workers)
+    api.record(job, [Event(time.time(), "worker_joined", "Worker w1 joined.", "w1")])
+    return job
 
 
 def collect_errors(page):

@@ -17,6 +17,23 @@ from pathlib import Path
 from surefoot.linux import end_session
 from surefoot_harness.ray_cluster import RayCluster, free_port
 from surefoot_harness.server import Server
+from tests.support.needs import program
+
+
+def bind_role(namespace, cluster, account):
+    """What the operator lets the head's account do, for the autoscaler."""
+    rules = [
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch", "patch"]},
+        {"apiGroups": [""], "resources": ["pods/resize"], "verbs": ["patch"]},
+        {"apiGroups": ["ray.io"], "resources": ["rayclusters"], "verbs": ["get", "patch"]},
+    ]
+    namespace.call("POST", "roles", {"metadata": {"name": cluster}, "rules": rules})
+    binding = {
+        "metadata": {"name": cluster},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": cluster},
+        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace.name}],
+    }
+    namespace.call("POST", "rolebindings", binding)
 
 
 class Operator(ExitStack):
@@ -39,7 +56,8 @@ class Operator(ExitStack):
         env = {**options.pop("env"), **version_2}
         self.ray = RayCluster({"RAY_AUTH_TOKEN": self._token}, node_env=env, **options)
         self.enter_context(self.ray)
-        self._start_autoscaler(pod)
+        bind_role(self._namespace, self._name, pod["spec"]["serviceAccountName"])
+        self._start_autoscaler(pod, spec["autoscalerOptions"])
         thread = threading.Thread(target=self._keep_reconciling)
         thread.start()
         self.callback(thread.join)
@@ -55,8 +73,8 @@ class Operator(ExitStack):
             "0.0.0.0": "127.0.0.1",
             str(container["ports"][0]["containerPort"]): str(server.port),
         }
-        program, *arguments = container["args"]
-        server.command = [Path(sys.executable).with_name(program)]
+        name, *arguments = container["args"]
+        server.command = [Path(sys.executable).with_name(name)]
         for argument in arguments:
             flag, equals, value = argument.partition("=")
             server.command.append(flag + equals + self._mounted(pod, local.get(value, value)))
@@ -75,13 +93,21 @@ class Operator(ExitStack):
     def log(self):
         return f"{self._failure}\n{(self._folder / 'autoscaler.log').read_text()[-6000:]}"
 
-    def _start_autoscaler(self, pod):
+    def _start_autoscaler(self, pod, options):
         kubernetes, namespace = self._namespace.kubernetes, self._namespace.name
         account = f"system:serviceaccount:{namespace}:{pod['spec']['serviceAccountName']}"
         certificate, key = kubernetes.authority.issue(account)
+        program("tini", "kubernetes")
+        # In a pod, the autoscaler finds the head at its own address and the usual port.
+        ray, real = self._folder / "ray", Path(sys.executable).with_name("ray")
+        told = f'[ "$1" = kuberay-autoscaler ] && set -- "$@" --gcs-address {self.ray.address}'
+        ray.write_text(f'#!/bin/sh\n{told}\nexec {real} "$@"\n')
+        ray.chmod(0o755)
         env = {
             **self.ray.node_env,
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATH": os.pathsep.join([str(self._folder), os.environ["PATH"]]),
+            "RAY_CLUSTER_NAME": self._name,
+            "RAY_CLUSTER_NAMESPACE": namespace,
             "NO_PROXY": "127.0.0.1",
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",
             "KUBERNETES_SERVICE_PORT_HTTPS": str(kubernetes.port),
@@ -92,10 +118,9 @@ class Operator(ExitStack):
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "AUTOSCALER_METRIC_PORT": str(free_port()),
         }
-        command = ["ray", "kuberay-autoscaler", "--cluster-name", self._name]
-        command += ["--cluster-namespace", namespace, "--gcs-address", self.ray.address]
+        command = [*options["command"], *options["args"]]
         with (self._folder / "autoscaler.log").open("w") as log:
-            process = subprocess.Popen(
+            self.sidecar = process = subprocess.Popen(
                 command, env=env, stdout=log, stderr=log, start_new_session=True
             )
         self.callback(process.wait)
@@ -165,6 +190,7 @@ class Operator(ExitStack):
             if "value" in variable
             else self._secret(**variable["valueFrom"]["secretKeyRef"])
             for variable in pod["containers"][0]["env"]
+            if "fieldRef" not in variable.get("valueFrom", ())
         }
 
     def _volume(self, pod, name):

@@ -28,11 +28,14 @@ ROOT = Path(__file__).parents[2]
 CHART = ROOT / "k8s" / "surefoot"
 SCHEMA_FILE = "ray.io_rayclusters.yaml"
 
+_PATH = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 GROUPS = {
     "deployments": "apis/apps/v1",
     "ingresses": "apis/networking.k8s.io/v1",
     "networkpolicies": "apis/networking.k8s.io/v1",
     "rayclusters": "apis/ray.io/v1",
+    "rolebindings": "apis/rbac.authorization.k8s.io/v1",
+    "roles": "apis/rbac.authorization.k8s.io/v1",
     "servicemonitors": "apis/monitoring.coreos.com/v1",
 }
 
@@ -58,13 +61,13 @@ class Authority:
         self._folder, self._key = folder, None
         self.certificate, _ = self.issue("authority")
 
-    def issue(self, name, group=None):
-        """The paths of a certificate and its key, good for a client or for 127.0.0.1."""
+    def issue(self, name, group=None, address="127.0.0.1"):
+        """The paths of a certificate and its key, good for a client or for that address."""
         key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
         subject = x509.Name.from_rfc4514_string(f"CN={name}" + (f",O={group}" if group else ""))
         if is_root := self._key is None:
             self._key, self._subject = key, subject
-        loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+        host = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         uses = x509.KeyUsage(True, False, False, False, False, is_root, False, False, False)
         day = datetime.timedelta(days=1)
@@ -77,7 +80,7 @@ class Authority:
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
             .add_extension(issuer, critical=False)
             .add_extension(uses, critical=True)
-            .add_extension(loopback, critical=False)
+            .add_extension(host, critical=False)
             .sign(self._key, hashes.SHA256())
         )
         stem, pem = self._folder / uuid.uuid4().hex, serialization.Encoding.PEM
@@ -88,24 +91,27 @@ class Authority:
 
 
 class Kubernetes:
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, address="127.0.0.1", port=None):
         self._folder, self._stack = folder, stack
+        given = Path(os.environ.get("KUBERAY_SCHEMA") or SCHEMA_FILE)
+        schema = given / SCHEMA_FILE if given.is_dir() else given
+        need(schema.is_file(), f"KUBERAY_SCHEMA to name KubeRay's {SCHEMA_FILE}, or its folder")
         names = "helm", "etcd", "kube-apiserver"
         self._helm, etcd, apiserver = (program(name, "kubernetes") for name in names)
-        self.authority, self.port = Authority(folder), free_port()
+        self.authority, self.port = Authority(folder), port or free_port()
         clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-        self._run(
+        self.run(
             etcd,
             *(f"--{flag}-client-urls={clients}" for flag in ("listen", "advertise")),
             *(f"--{flag}-peer-urls={peers}" for flag in ("listen", "initial-advertise")),
             f"--initial-cluster=default={peers}",
         )
-        certificate, key = self.authority.issue("apiserver")
-        self._run(
+        certificate, key = self.authority.issue("apiserver", address=address)
+        self.run(
             apiserver,
             f"--etcd-servers={clients}",
             f"--secure-port={self.port}",
-            *(f"--{flag}-address=127.0.0.1" for flag in ("bind", "advertise")),
+            *(f"--{flag}-address={address}" for flag in ("bind", "advertise")),
             "--endpoint-reconciler-type=none",
             "--authorization-mode=RBAC",
             f"--client-ca-file={self.authority.certificate}",
@@ -115,7 +121,7 @@ class Kubernetes:
             "--service-account-issuer=https://127.0.0.1",
             "--service-cluster-ip-range=10.0.0.0/24",
         )
-        url, admin = f"https://127.0.0.1:{self.port}", self.authority.issue("a", "system:masters")
+        url, admin = f"https://{address}:{self.port}", self.authority.issue("a", "system:masters")
         context = ssl.create_default_context(cafile=self.authority.certificate)
         context.load_cert_chain(*admin)
         client = httpx2.Client(base_url=url, verify=context, trust_env=False, timeout=60)
@@ -128,10 +134,13 @@ class Kubernetes:
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "current-context": "test",
         }
-        (folder / "kubeconfig").write_text(json.dumps(config))
+        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig.write_text(json.dumps(config))
         self._await("/readyz")
+        self._define(schema.read_text(), "/apis/ray.io/v1/rayclusters")
+        self._define(SERVICE_MONITORS, "/apis/monitoring.coreos.com/v1/servicemonitors")
 
-    def define(self, schema, served_at):
+    def _define(self, schema, served_at):
         route = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
         _checked(
             self.http.post(route, content=schema, headers={"Content-Type": "application/yaml"})
@@ -140,12 +149,12 @@ class Kubernetes:
 
     def helm(self, *arguments):
         # Nothing of the user's own: not their clusters, plugins or proxies.
-        env = {"HOME": str(self._folder), "KUBECONFIG": str(self._folder / "kubeconfig")}
+        env = {"HOME": str(self._folder), "KUBECONFIG": str(self.kubeconfig)}
         return subprocess.run([self._helm, *arguments], env=env, capture_output=True, text=True)
 
-    def _run(self, *command):
+    def run(self, *command):
         with (self._folder / "log").open("a") as log:
-            process = subprocess.Popen(command, cwd=self._folder, env={}, stdout=log, stderr=log)
+            process = subprocess.Popen(command, cwd=self._folder, env=_PATH, stdout=log, stderr=log)
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
 
@@ -202,14 +211,8 @@ def _checked(response):
 
 @pytest.fixture(scope="session")
 def kubernetes(tmp_path_factory):
-    given = Path(os.environ.get("KUBERAY_SCHEMA") or SCHEMA_FILE)
-    schema = given / SCHEMA_FILE if given.is_dir() else given
-    need(schema.is_file(), f"KUBERAY_SCHEMA to name KubeRay's {SCHEMA_FILE}, or its folder")
     with ExitStack() as stack:
-        server = Kubernetes(tmp_path_factory.mktemp("kubernetes"), stack)
-        server.define(schema.read_text(), "/apis/ray.io/v1/rayclusters")
-        server.define(SERVICE_MONITORS, "/apis/monitoring.coreos.com/v1/servicemonitors")
-        yield server
+        yield Kubernetes(tmp_path_factory.mktemp("kubernetes"), stack)
 
 
 @pytest.fixture

@@ -46,16 +46,16 @@ class Postgres:
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         self._bin = Path(program("initdb", "postgres", *debian)).resolve().parent
         # PostgreSQL refuses to run as root, and another user cannot enter pytest's folders.
-        self._user = "nobody" if os.geteuid() == 0 else None
-        self._folder = Path(tempfile.mkdtemp(prefix="surefoot-postgres-"))
-        if self._user:
-            shutil.chown(self._folder, self._user)
+        self.user = "nobody" if os.geteuid() == 0 else None
+        self.folder = Path(tempfile.mkdtemp(prefix="surefoot-postgres-"))
+        if self.user:
+            shutil.chown(self.folder, self.user)
         (self.port,) = free_ports(1)
         options = ["--username=surefoot", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8"]
         subprocess.run(
             [self._bin / "initdb", "--no-sync", *options, "data"],
-            cwd=self._folder,
-            user=self._user,
+            cwd=self.folder,
+            user=self.user,
             check=True,
             capture_output=True,
         )
@@ -63,17 +63,17 @@ class Postgres:
     def start(self):
         import psycopg
 
-        log = self._folder / "log"
+        log = self.folder / "log"
         listen = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         with log.open("a") as output:
             self._process = subprocess.Popen(
                 [self._bin / "postgres", "-D", "data", "-F", *listen],
-                cwd=self._folder,
-                user=self._user,
+                cwd=self.folder,
+                user=self.user,
                 stdout=output,
                 stderr=output,
             )
-        _await_ready(self._process, log, lambda: self._execute("SELECT 1"), psycopg.Error)
+        _await_ready(self._process, log, lambda: self.execute("SELECT 1"), psycopg.Error)
 
     def stop(self):
         self._process.send_signal(signal.SIGINT)  # drops its clients
@@ -81,17 +81,17 @@ class Postgres:
 
     def remove(self):
         self.stop()
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self.folder)
 
     def url(self, name):
         return f"postgresql://surefoot@127.0.0.1:{self.port}/{name}"
 
     def new_database(self):
         name = f"test_{uuid.uuid4().hex}"
-        self._execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
-    def _execute(self, statement):
+    def execute(self, statement):
         import psycopg
 
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
@@ -110,6 +110,35 @@ def postgres():
 def postgres_url(postgres):
     """An empty database."""
     return postgres.new_database()
+
+
+@pytest.fixture
+def pgbouncer_url(postgres, postgres_url):
+    """The same through PgBouncer, which gives each transaction the next of its connections."""
+    import psycopg
+
+    (port,), folder = free_ports(1), postgres.folder
+    (folder / "users").write_text('"surefoot" ""\n')
+    (folder / "pgbouncer.ini").write_text(f"""
+[databases]
+* = host=127.0.0.1 port={postgres.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = trust
+auth_file = users
+pool_mode = transaction
+server_round_robin = 1
+""")
+    command = [program("pgbouncer", "postgres", "/usr/sbin"), "pgbouncer.ini"]
+    url, log = postgres_url.replace(f":{postgres.port}/", f":{port}/"), folder / "pgbouncer.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, cwd=folder, user=postgres.user, stderr=output)
+    _await_ready(process, log, lambda: psycopg.connect(url).close(), psycopg.Error)
+    yield url
+    process.kill()
+    process.wait()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

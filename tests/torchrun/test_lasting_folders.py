@@ -1,8 +1,12 @@
 """Publishing a torchrun script's folders while it may be writing to them."""
 
 import io
+import os
+import subprocess
+import threading
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +16,8 @@ from surefoot.protocol.reports import Launch
 from surefoot.storage import Storage
 from surefoot.workers.code import Code
 from surefoot.workers.torchrun import lasting_folders
+from surefoot_harness.waiting import until
+from tests.support.needs import program
 
 
 @pytest.fixture
@@ -103,3 +109,46 @@ def test_the_next_attempt_has_each_file_in_the_folder_that_it_was_written_to(lau
         {"model": "a checkpoint"},
         {"model": "its namesake", "log": "lines", "train.py": ""},
     ]
+
+
+@pytest.fixture
+def mounts(tmp_path):
+    """A folder as its server has it, and as a node sees it that caches attributes as NFS does."""
+    bindfs, server, node = program("bindfs", "hosts"), tmp_path / "server", tmp_path / "node"
+    if os.geteuid() or not Path("/dev/fuse").exists():
+        pytest.skip("needs root and FUSE")
+    for folder in (server, node):
+        folder.mkdir()
+    subprocess.run([bindfs, "-o", "attr_timeout=600,entry_timeout=600", server, node], check=True)
+    yield server, node
+    subprocess.run(["umount", "--lazy", node], check=True)
+
+
+def test_a_save_on_another_node_is_seen_through_cached_attributes(launch, mounts, monkeypatch):
+    server, node = mounts
+    folder = prepared(replace(launch, storage_url=str(node)))
+    with (server / "jobs/job/torchrun/shard").open("wb", buffering=0) as shard:
+        meanwhile(monkeypatch, lambda: shard.write(bytes(2 << 20)))
+        assert not folder.store(running=True)
+    meanwhile(monkeypatch, lambda: None)
+    assert folder.store(running=True)
+    assert (
+        folder.published.artifacts["shard"].size
+        == (server / "jobs/job/torchrun/shard").stat().st_size
+    )
+
+
+def test_a_rank_asks_for_the_attributes_of_the_files_that_it_is_writing(launch, mounts):
+    server, node = mounts
+    folder, ended = prepared(replace(launch, storage_url=str(node))), threading.Event()
+    with (folder.checkpoints.path / "shard").open("wb") as shard:
+        assert os.fstat(shard.fileno()).st_size == 0
+        (server / "jobs/job/torchrun/shard").write_text("seen")
+        assert os.fstat(shard.fileno()).st_size == 0
+        thread = threading.Thread(target=folder.keep_showing_writes, args=(os.getpid(), ended))
+        thread.start()
+        try:
+            until(lambda: os.fstat(shard.fileno()).st_size == 4, timeout=20)
+        finally:
+            ended.set()
+            thread.join()

@@ -105,6 +105,7 @@ def test_a_resumed_job_does_not_go_on_without_its_files(tmp_path):
         (tmp_path / "away").rename(blob)
         job.succeed()
     assert "The storage cannot be read" in job.events("worker_lost")[0].message
+    assert job.events("worker_lost")[0].data["cause"] == "storage" and not job.report.avoid
     assert_whole(job)
 
 

@@ -187,7 +187,8 @@ def cluster_view(
         row = jobs[job_id].row
         if row.state == State.QUEUED:
             who = {"job_id": job_id, "name": row.name, "owner": row.owner, "priority": row.priority}
-            waiting.append({**who, "workers": row.spec.workers.min, "reason": row.reason})
+            why = {"reason": row.reason, "can_start": not allocation.never_fits}
+            waiting.append({**who, "workers": row.spec.workers.min, **why})
         if allocation.demand:
             shape = shape_of(row.spec)
             each = {"cpus": shape.cpus, "gpus": shape.gpus}

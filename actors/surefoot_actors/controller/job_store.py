@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
 from surefoot.jobs.states import ACTIVE, State
 from surefoot.protocol.reports import Event, Launch, Record
@@ -14,7 +15,7 @@ from surefoot.scheduling.reasons import count
 from surefoot.scheduling.view import ClusterView
 from surefoot.settings import ServerSettings
 from surefoot.store import control
-from surefoot.store.control import Lease, LeaseLost, OpenJob
+from surefoot.store.control import Lease, OpenJob
 from surefoot.store.database import OUTAGES, Database
 from surefoot.store.jobs import change_state, update_job
 from surefoot.store.records import append_records
@@ -105,16 +106,38 @@ class JobStore:
         records: Sequence[Record] = (),
     ) -> None:
         """Store an attempt's records and its job's transition together, or neither."""
+        with self._lease.write() as connection:
+            job = control.read_job(connection, job_id, lock=True)
+            current = job and job.row.state in ACTIVE and job.row.attempt == attempt
+            if job and current and (transition := decide(job)):
+                if refused := self._append(connection, job_id, records):
+                    log.error("Could not store records of job %s", job_id, exc_info=refused[0])
+                    lost = f"{count(len(refused), 'record')} of logs and metrics"
+                    why = f"{lost} could not be stored: {type(refused[0]).__name__}."
+                    append_records(connection, job_id, [Event(time.time(), "warning", why)])
+                _apply(connection, job, transition)
+                job = control.read_job(connection, job_id)
+        self._cache(job_id, job)
+
+    def _append(
+        self, connection: Connection, job_id: str, records: Sequence[Record]
+    ) -> list[Exception]:
+        """Returns an error for each record that cannot be stored. It holds up no other."""
+        if not records:
+            return []
         try:
-            self._record(job_id, attempt, decide, records)
-        except (*OUTAGES, LeaseLost):
-            raise
+            with connection.begin_nested():
+                cap = self._settings.max_log_bytes
+                append_records(connection, job_id, records, max_log_bytes=cap)
+            return []
         except Exception as error:
-            # One record that the database refuses must not hold up all that follow it.
-            log.exception("Could not store the records of job %s", job_id)
-            lost = f"{count(len(records), 'record')} of logs and metrics could not be stored"
-            warning = Event(time.time(), "warning", f"{lost}: {type(error).__name__}.")
-            self._record(job_id, attempt, decide, [warning])
+            of_database = isinstance(error, (DBAPIError, *OUTAGES))
+            if of_database and not isinstance(error, DataError | IntegrityError):
+                raise  # the supervisor keeps the batch, and sends it again
+            if len(records) == 1:
+                return [error]
+        halves = records[: len(records) // 2], records[len(records) // 2 :]
+        return [error for half in halves for error in self._append(connection, job_id, half)]
 
     def explain_waiting(self, allocations: Mapping[str, Allocation]) -> None:
         reasons = {}
@@ -146,23 +169,6 @@ class JobStore:
     def publish(self, view: ClusterView) -> None:
         with self._lease.write() as connection:
             write_snapshot(connection, view)
-
-    def _record(
-        self,
-        job_id: str,
-        attempt: int,
-        decide: Callable[[OpenJob], Transition | None],
-        records: Sequence[Record],
-    ) -> None:
-        with self._lease.write() as connection:
-            job = control.read_job(connection, job_id, lock=True)
-            current = job and job.row.state in ACTIVE and job.row.attempt == attempt
-            if job and current and (transition := decide(job)):
-                cap = self._settings.max_log_bytes
-                append_records(connection, job_id, records, max_log_bytes=cap)
-                _apply(connection, job, transition)
-                job = control.read_job(connection, job_id)
-        self._cache(job_id, job)
 
     def _cache(self, job_id: str, job: OpenJob | None) -> None:
         if job:

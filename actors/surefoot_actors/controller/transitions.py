@@ -13,6 +13,7 @@ MAX_LOSSES = 5
 MIN_TIME_TO_START = 60.0
 # A job that is out of time and cannot write its checkpoint is stopped without one after this.
 TIMEOUT_GRACE = 300.0
+_LEAST_TIMED = 10.0  # seconds of training, before a new pace replaces the old
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,11 @@ def after_report(
     notes = replace(job.notes, counted_at=now, losses=0 if progressed else job.notes.losses)
     if report.phase == "running":
         notes = replace(notes, lost_at=None)
+    seconds_run = row.seconds_run + elapsed * (row.state == State.RUNNING)
+    timed_from, step_seconds = _pace(job, report, seconds_run)
+    notes = replace(notes, timed_from=timed_from)
     known = {
+        "step_seconds": step_seconds,
         "step": report.step,
         "total_steps": report.total_steps,
         "useful_workers": report.useful_workers,
@@ -78,7 +83,7 @@ def after_report(
         "acked": row.acked + report.skipped + len(report.records),
         "attempt": max(row.attempt, report.last_attempt),
         "workers": report.workers,
-        "seconds_run": row.seconds_run + elapsed * (row.state == State.RUNNING),
+        "seconds_run": seconds_run,
         "gpu_seconds": row.gpu_seconds + elapsed * len(row.workers) * (row.spec.resources.gpu or 0),
         "notes": notes.column(),
     }
@@ -97,6 +102,24 @@ def after_report(
         sentences(halted.meanwhile, report.reason) if halted else sentences(report.reason, remark)
     )
     return Transition(State(report.phase), reason, columns)
+
+
+def _pace(
+    job: OpenJob, report: Report, seconds_run: float
+) -> tuple[tuple[int, float] | None, float | None]:
+    """Since when steps are timed, and what one has taken since, with the pauses between steps."""
+    row, since, step = job.row, job.notes.timed_from, report.step
+    before, now = (
+        {worker.id for worker in it.workers if worker.state == "training"} for it in (row, report)
+    )
+    if step is None or step < row.step or before != now or row.total_steps != report.total_steps:
+        return None, None
+    if step == row.step:
+        return since, None
+    if since is None:
+        return (step, seconds_run), None
+    steps, seconds = step - since[0], seconds_run - since[1]
+    return since, seconds / steps if seconds >= _LEAST_TIMED else None
 
 
 def records_to_store(report: Report, now: float) -> tuple[Record, ...]:

@@ -49,7 +49,8 @@ def follow(client: "Client", job: dict[str, Any]) -> dict[str, Any]:
 def _summary(job: dict[str, Any]) -> str:
     if job["state"] != "running":
         return f"{job['state']}: {job['reason']}"
-    loss = f"  loss {output.number(job['latest']['loss'])}" if "loss" in job["latest"] else ""
+    name = job["loss_name"]
+    loss = f"  {name} {output.number(job['latest'][name])}" if name else ""
     return f"step {output.progress(job)}  workers {output.workers(job)}{loss}"
 
 

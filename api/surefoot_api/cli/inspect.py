@@ -22,7 +22,7 @@ _STALE_SECONDS = 30
 def ps(
     state: Annotated[list[State] | None, typer.Option(help="Only jobs in this state.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this token's jobs.")] = None,
-    search: Annotated[str | None, typer.Option(help="Part of a name, id or owner.")] = None,
+    search: Annotated[str | None, typer.Option(help="Words in a name, id or owner.")] = None,
     limit: Annotated[
         int, typer.Option("--limit", "-n", min=1, max=10**6, help="At most so many.")
     ] = 50,
@@ -53,7 +53,7 @@ def _row(job: dict[str, Any]) -> list[object]:
         output.state(job),
         output.progress(job),
         output.workers(job),
-        output.number(job["latest"].get("loss")),
+        output.number(job["latest"].get(job["loss_name"])),
         output.duration(output.age(job["created_at"])),
         job["reason"],
     ]
@@ -79,6 +79,7 @@ def status(job: JobArgument, as_json: JsonOption = False) -> None:
         "State": output.state(found),
         "Reason": found["reason"],
         "Step": output.progress(found),
+        "Time left": found["seconds_left"] and output.duration(found["seconds_left"]),
         "Metrics": "  ".join(f"{k} {output.number(v)}" for k, v in latest if k[:4] != "sys/"),
         "Workers": f"{output.workers(found)}, each with {each}",
         "Advice": speedup["items"] and speedup["advice"],

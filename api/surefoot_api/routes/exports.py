@@ -13,7 +13,7 @@ from surefoot.store.metrics import SYSTEM_PREFIX, metric_names, read_series
 from surefoot.store.records import read_logs
 from surefoot_api.auth import Caller
 from surefoot_api.disclosure import shown_spec
-from surefoot_api.routes.records import System
+from surefoot_api.routes.records import Search, System
 from surefoot_api.service import AnyJob, Served
 from surefoot_dashboard import exports
 
@@ -81,14 +81,18 @@ def export_tensorboard(
 
 
 @router.get("/jobs/{id}/export/logs.txt", **_file("text/plain"))
-def export_logs(job: AnyJob, service: Served) -> StreamingResponse:
+def export_logs(
+    job: AnyJob, service: Served, worker: str | None = None, search: Search = None
+) -> StreamingResponse:
     """The lines stored so far, each after its time and worker."""
 
     def chunks() -> Iterator[bytes]:
         after, before = 0, job.log_count + 1
         while True:
             with service.database.read() as connection:
-                rows = read_logs(connection, job.id, after=after, before=before)
+                rows = read_logs(
+                    connection, job.id, after=after, before=before, worker=worker, search=search
+                )
             if not rows:
                 return
             after = rows[-1].id

@@ -39,32 +39,43 @@ def submit_job(
 def list_jobs(
     service: Served,
     caller: Caller,
+    ids: Annotated[tuple[str, ...], Query(alias="id", max_length=1000)] = (),
     state: Annotated[tuple[State, ...], Query()] = (),
     owner: str | None = None,
     name: str | None = None,
     search: Annotated[
-        str | None, Query(max_length=1000, description="Part of an id, name or owner")
+        str | None, Query(max_length=1000, description="Words, each in the id, name or owner")
     ] = None,
     sort: listing.Sort = "-created_at",
     cursor: str | None = None,
+    offset: schemas.Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> schemas.JobPage:
     with service.database.read() as connection:
         try:
             found, following, total = listing.list_jobs(
                 connection,
+                ids=ids,
                 states=state,
                 owner=owner,
                 name=name,
                 search=search,
                 sort=sort,
                 cursor=cursor,
+                offset=offset,
                 limit=limit,
             )
         except listing.BadCursor as error:
             raise invalid("cursor", str(error)) from None
     items = [schemas.Job.of(job, caller) for job in found]
     return schemas.JobPage(items=items, next=following, total=total)
+
+
+@router.get("/owners")
+def list_owners(service: Served) -> schemas.Page[str]:
+    """All who have a job."""
+    with service.database.read() as connection:
+        return schemas.Page(items=listing.list_owners(connection))
 
 
 @router.get("/jobs/{id}")

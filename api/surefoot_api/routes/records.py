@@ -7,12 +7,12 @@ from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 
+from surefoot.store.database import OUTAGES
 from surefoot.store.jobs import NoSuchJob, get_job
 from surefoot.store.metrics import read_metrics
 from surefoot.store.records import read_events, read_logs
 from surefoot_api import schemas
 from surefoot_api.auth import authenticate
-from surefoot_api.problems import DATABASE_OUTAGES
 from surefoot_api.service import AnyJob, Served
 from surefoot_api.streaming import POSITION_PATTERN, Feed, Part, StreamPosition
 
@@ -115,7 +115,7 @@ async def stream(
             await service.changes.wait(job.id, feed.version)
         try:
             messages = await run_in_threadpool(poll)
-        except (HTTPException, NoSuchJob, *DATABASE_OUTAGES):
+        except (HTTPException, NoSuchJob, *OUTAGES):
             return  # the client reconnects, and is then told why
         for message in messages:
             yield message

@@ -19,7 +19,7 @@ from surefoot_api import forms
 from surefoot_api.auth import Caller
 from surefoot_api.disclosure import owns, shown_spec
 from surefoot_api.problems import reaching_storage
-from surefoot_api.schemas import MetricValue, Page, Schema, metric_value
+from surefoot_api.schemas import MetricValue, Offset, Page, Schema, metric_value
 from surefoot_api.service import Served
 from surefoot_api.submission import submit_sweep
 
@@ -52,7 +52,9 @@ class Sweep(Schema):
     total_trials: int
     counts: dict[str, int] = Field(description="Trials by state")
     gpu_seconds: float
-    best: Trial | None = Field(description="Of those that succeeded; until one has, of all")
+    best: Trial | None = Field(
+        description="Of those that succeeded; until one has, of all not failed"
+    )
 
 
 class SweepDetail(Sweep):
@@ -127,12 +129,14 @@ def list_sweeps(
     service: Served,
     caller: Caller,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,12}\.[0-9]{1,20}-[a-z0-9]+$")] = None,
+    offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page[Sweep]:
     """Newest first."""
     moment, _, last = (cursor or "").partition("-")
+    before = (float(moment), last) if last else None
     with service.database.read() as connection:
-        found = sweeps.list_sweeps(connection, (float(moment), last) if last else None, limit + 1)
+        found = sweeps.list_sweeps(connection, before, limit + 1, offset)
         items = [Sweep(**_described(connection, sweep, caller)) for sweep in found[:limit]]
     following = f"{found[-2].created_at!r}-{found[-2].id}" if found[limit:] else None
     return Page(items=items, next=following)

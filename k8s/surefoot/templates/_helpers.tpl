@@ -94,7 +94,7 @@ env:
   {{- range $name, $value := $all }}
   - name: {{ $name | quote }}
     {{- if kindIs "map" $value }}
-    valueFrom: {secretKeyRef: {{ toJson $value }}}
+    valueFrom: {{ hasKey $value "fieldRef" | ternary $value (dict "secretKeyRef" $value) | toJson }}
     {{- else }}
     value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
     {{- end }}

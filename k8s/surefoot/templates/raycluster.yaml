@@ -6,8 +6,33 @@
 {{- $_ := set $live .groupName . }}
 {{- end }}
 {{- end }}
+{{- $groups := include "surefoot.groups" . | fromJson }}
+{{- $pods := dict }}
+{{- range lookup "v1" "Pod" .Release.Namespace "" | dig "items" list }}
+{{- $labels := dig "metadata" "labels" dict . }}
+{{- if and (eq (get $labels "ray.io/cluster") (printf "%s-ray" $name)) (eq (get $labels "ray.io/node-type") "worker") }}
+{{- $group := get $labels "ray.io/group" }}
+{{- $_ := set $pods $group (add1 (get $pods $group | default 0)) }}
+{{- end }}
+{{- end }}
+{{- $remedy := "Pause or shrink the jobs there, lower minReplicas, and upgrade once the idle pods have gone" }}
+{{- range $group, $now := $live }}
+{{- $count := get $pods $group | default 0 }}
+{{- if not (hasKey $groups $group) }}
+{{- if or $count $now.replicas }}
+{{- fail (printf "workerGroups.%s still has pods, and dropping, renaming or disabling it would stop all autoscaling. %s" $group $remedy) }}
+{{- end }}
+{{- else }}
+{{- $most := int (get $groups $group).maxReplicas }}
+{{- if and (lt $most (int $count)) (lt $most (int $now.maxReplicas)) }}
+{{- fail (printf "workerGroups.%s has %d pods, and a maxReplicas of %d would end some without a drain. %s" $group $count $most $remedy) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- /* On SIGTERM Ray marks the node as draining, and waits this long for its actors to leave. */}}
-{{- $env := dict "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" .Values.ray.drainSeconds "RAY_USAGE_STATS_ENABLED" "0" }}
+{{- $env := dict "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" .Values.ray.drainSeconds "RAY_USAGE_STATS_ENABLED" "0" "RAY_USAGE_STATS_REPORT_URL" "disabled" }}
+{{- /* Ray would find its own address by the route to a public one. */}}
+{{- $_ := set $env "POD_IP" (dict "fieldRef" (dict "fieldPath" "status.podIP")) }}
 {{- $grace := add .Values.ray.drainSeconds 15 }}
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -24,13 +49,21 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
+    # Kubernetes restarts nothing in this pod, and as process 1 the autoscaler would ignore SIGTERM.
+    command: [tini, -g, --, bash, -c]
+    args:
+      - >-
+        while true; do
+        ray kuberay-autoscaler --cluster-name "$RAY_CLUSTER_NAME" --cluster-namespace "$RAY_CLUSTER_NAMESPACE";
+        sleep 5; done
     idleTimeoutSeconds: {{ .Values.ray.idleTimeoutSeconds }}
     imagePullPolicy: {{ .Values.image.pullPolicy }}
     securityContext: {{ toJson .Values.securityContext }}
   headGroupSpec:
     rayStartParams:
-      num-cpus: "0"  # so that no job's code runs beside the autoscaler's credentials
+      num-cpus: "0"  # so that no worker runs beside the autoscaler's credentials
       num-gpus: "0"
+      node-ip-address: $POD_IP
       object-store-memory: "268435456"
     template:
       metadata:
@@ -63,7 +96,7 @@ spec:
         volumes: {{- . | nindent 10 }}
         {{- end }}
   workerGroupSpecs:
-    {{- range $group, $each := include "surefoot.groups" . | fromJson }}
+    {{- range $group, $each := $groups }}
     {{- $now := get $live $group | default dict }}
     - groupName: {{ $group | quote }}
       replicas: {{ get $now "replicas" | default 0 | max $each.minReplicas | min $each.maxReplicas }}
@@ -77,6 +110,7 @@ spec:
       rayStartParams:
         num-cpus: {{ int $each.cpus | quote }}
         num-gpus: {{ int $each.gpus | quote }}
+        node-ip-address: $POD_IP
         object-store-memory: "268435456"
       template:
         metadata:

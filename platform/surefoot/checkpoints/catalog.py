@@ -33,6 +33,7 @@ CODE = "code.zip"
 START = "start"
 FINAL = "final"  # within that
 INPUTS = "inputs"
+LISTING = "artifacts.json"
 PACKAGES = "packages.json"
 SHARED = "shared"
 SPOT_CHECKS = "spot_checks"
@@ -236,7 +237,7 @@ def write_artifacts(job: Storage, artifacts: Artifacts) -> None:
             it.as_posix() in artifacts for it in PurePosixPath(path).parents
         )
         shown[f"{apart}/{path}" if clash else path] = artifact
-    job.write("artifacts.json", ARTIFACTS.dump_json(shown))
+    job.write(LISTING, ARTIFACTS.dump_json(shown))
 
 
 def as_published(shown: Artifacts) -> Artifacts:
@@ -252,6 +253,6 @@ def as_published(shown: Artifacts) -> Artifacts:
 
 def list_artifacts(job: Storage) -> Artifacts:
     try:
-        return ARTIFACTS.validate_json(job.read("artifacts.json"))
+        return ARTIFACTS.validate_json(job.read(LISTING))
     except FileNotFoundError:
         return {}

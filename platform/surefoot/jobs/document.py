@@ -37,9 +37,10 @@ _STRAY = re.compile(
 
 
 class DocumentError(ValueError):
-    def __init__(self, path: Path, message: str) -> None:
-        super().__init__(message)
-        self.path = path
+    def __init__(self, path: Path, message: str, line: int | None = None) -> None:
+        named = line is None or f"line {line}" in message
+        super().__init__(message if named else f"line {line}: {message}")
+        self.path, self.line = path, line
 
 
 def typed(text: str) -> Any:
@@ -71,15 +72,15 @@ def is_text(path: Path) -> bool:
     return False
 
 
-def refuse_invisible(text: str, path: Path, where: str = "") -> None:
+def refuse_invisible(text: str, path: Path, line: int | None = None) -> None:
     if found := _STRAY.search(text):
-        message = f"{where}found {name_of(found[0])}; remove it, or put the value in quotes"
-        raise DocumentError(path, message)
+        message = f"found {name_of(found[0])}; remove it, or put the value in quotes"
+        raise DocumentError(path, message, line)
 
 
 def load(source: str | bytes, at: Path = ()) -> Any:
     """Parse YAML or JSON. `at` is the path of the spec's field that the text is for."""
-    text = (source if isinstance(source, str) else _decoded(source)).removeprefix("\ufeff")
+    text = _text(source)
     try:
         # JSON is not quite YAML: it may be indented with tabs, and has surrogate escapes.
         if _JSON.match(text):
@@ -90,19 +91,46 @@ def load(source: str | bytes, at: Path = ()) -> Any:
         node = yaml.compose(text, Loader=_Untyped)
         return None if node is None else _Reader(text).read(node, at)
     except json.JSONDecodeError as error:
-        raise DocumentError(at, f"line {error.lineno}: {_explain_json(error)}") from None
+        raise DocumentError(at, _explain_json(error), error.lineno) from None
     except RecursionError:
         raise DocumentError(at, "is nested too deeply") from None
     except yaml.MarkedYAMLError as error:
-        raise DocumentError(at, _explain(error, text)) from None
+        raise DocumentError(at, *_explain(error, text)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         message = f"line {line} holds a control character; remove it, or save the file as UTF-8"
-        raise DocumentError(at, message) from None
+        raise DocumentError(at, message, line) from None
     except DocumentError:
         raise
     except (ValueError, OverflowError) as error:  # an escape such as "\UFFFFFFFF"
         raise DocumentError(at, f"is not valid YAML: {error}") from None
+
+
+def lines_of(source: str | bytes, fields: Iterable[str]) -> dict[str, int]:
+    """Where fields such as `workers.min` stand; for a missing one, where its section does."""
+    try:
+        text = _text(source)
+        root = yaml.compose(text.replace("\t", " ") if _JSON.match(text) else text, _Untyped)
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
+        return {}
+    return {field: line for field in fields if (line := _line_of(root, field))}
+
+
+def _line_of(node: yaml.Node | None, field: str) -> int | None:
+    entries: list[tuple[str, yaml.Node, yaml.Node]] = []
+    if isinstance(node, yaml.MappingNode):
+        entries = [(k.value, k, v) for k, v in node.value if isinstance(k, yaml.ScalarNode)]
+    elif isinstance(node, yaml.SequenceNode):
+        entries = [(str(at), item, item) for at, item in enumerate(node.value)]
+    within = [entry for entry in entries if f"{field}.".startswith(f"{entry[0]}.")]
+    if not field or not within:
+        return None
+    name, key, value = max(within, key=lambda entry: len(entry[0]))  # a key may hold dots
+    return _line_of(value, field[len(name) + 1 :]) or key.start_mark.line + 1
+
+
+def _text(source: str | bytes) -> str:
+    return (source if isinstance(source, str) else _decoded(source)).removeprefix("\ufeff")
 
 
 class _Decoder(yaml.reader.Reader):
@@ -142,14 +170,14 @@ def _explain_json(error: json.JSONDecodeError) -> str:
     return f"{error.msg}, at column {error.colno} of the JSON{found}"
 
 
-def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[str, int | None]:
     if found := re.search(r"^ *\xa0|:\xa0", text, re.MULTILINE):  # as pasted from a web page
         line = text.count("\n", 0, found.start()) + 1
-        return f"line {line}: found a no-break space; YAML takes only plain spaces here"
+        return "found a no-break space; YAML takes only plain spaces here", line
     problem = ", ".join(filter(None, [error.context, error.problem]))
     if "'\\t'" in problem:
         problem = "found a tab; YAML takes only spaces here"
-    return f"line {error.problem_mark.line + 1}: {problem}" if error.problem_mark else problem
+    return problem, error.problem_mark.line + 1 if error.problem_mark else None
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -190,7 +218,7 @@ class _Reader:
             return [self.read(n, (*path, str(i)), depth + 1) for i, n in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
         if not node.style:
-            refuse_invisible(node.value, path, f"line {node.start_mark.line + 1}: ")
+            refuse_invisible(node.value, path, node.start_mark.line + 1)
         if path == ("entrypoint",) and node.style in (None, ">", "'"):
             # Once its lines are folded, a backslash that ended one looks like an escaped space.
             source = self._text[node.start_mark.index : node.end_mark.index]
@@ -210,22 +238,24 @@ class _Reader:
             self._spend(key)
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
-                raise DocumentError(path, f"line {line}: a key must be text")
+                raise DocumentError(path, "a key must be text", line)
             if not key.style:
-                refuse_invisible(key.value, path, f"line {line}: ")
+                refuse_invisible(key.value, path, line)
             if key.value == "<<" and not key.style:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
-                        raise DocumentError(path, f"line {line}: only mappings can be merged")
+                        raise DocumentError(path, "only mappings can be merged", line)
                     merged = self.read(source, path, depth) | merged
             elif key.value in own:
-                raise DocumentError((*path, key.value), f"is given twice, again on line {line}")
+                raise DocumentError(
+                    (*path, key.value), f"is given twice, again on line {line}", line
+                )
             elif node.flow_style and not key.style and _lacks_value(value):
                 # {lr:0.1} and {lr: 0,1} would both pass as a key without a value.
                 raise DocumentError(
                     (*path, key.value),
-                    f"line {line}: has no value; put a space after each colon, "
-                    "and write decimals with a point",
+                    "has no value; put a space after each colon, and write decimals with a point",
+                    line,
                 )
             else:
                 own[key.value] = self.read(value, (*path, key.value), depth)
@@ -245,8 +275,9 @@ def _refuse_ambiguous(items: list[yaml.Node], path: Path) -> None:
         if words[1:] and all(_FLOAT.fullmatch(word) for word in words):
             raise DocumentError(
                 path,
-                f"line {item.start_mark.line + 1}: put commas between the numbers in "
-                f"{item.value[:40]}, or quotes around them if they are one text",
+                f"put commas between the numbers in {item.value[:40]}, "
+                "or quotes around them if they are one text",
+                item.start_mark.line + 1,
             )
     pairs = [(left, right) for left, right in pairwise(plain) if left and right]
     gaps = [right.start_mark.index - left.end_mark.index for left, right in pairs]
@@ -260,8 +291,9 @@ def _refuse_ambiguous(items: list[yaml.Node], path: Path) -> None:
         if gap == 1 and ((spaced and one_number) or re.fullmatch(r"[-+]?[0-9]+,0[0-9]+", both)):
             raise DocumentError(
                 path,
-                f"line {left.start_mark.line + 1}: {both[:40]} is ambiguous: it may be one number "
-                "or two; write 1000 or 0.5 for one, and put a space after the comma between two",
+                f"{both[:40]} is ambiguous: it may be one number or two; "
+                "write 1000 or 0.5 for one, and put a space after the comma between two",
+                left.start_mark.line + 1,
             )
 
 

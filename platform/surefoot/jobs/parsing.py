@@ -51,6 +51,7 @@ class SpecError(ValueError):
         super().__init__(*problems)
         # What is quoted from the input may hold half a surrogate pair, which cannot be sent on.
         self.problems = [Problem(*map(valid_unicode, problem)) for problem in problems]
+        self.lines: dict[str, int] = {}  # by field: where in the spec's text, counted from 1
 
     def __str__(self) -> str:
         return "\n".join(f"{field}: {message}" for field, message in self.problems)
@@ -62,7 +63,9 @@ def parse_spec(text: str | bytes, overrides: Overrides = ()) -> JobSpec:
     try:
         data = document.load(text)
     except document.DocumentError as error:
-        raise SpecError(Problem(_field(error.path), str(error))) from None
+        refusal = SpecError(Problem(field := _field(error.path), str(error)))
+        refusal.lines = {field: error.line} if error.line else {}
+        raise refusal from None
     if not isinstance(data, dict | None):
         raise SpecError(Problem("spec", "must be a mapping, such as `entrypoint: train.py`"))
     return validate_spec(data or {}, overrides)

@@ -9,7 +9,7 @@ from surefoot.checkpoints.catalog import Artifacts, Manifest
 from surefoot.protocol.reports import Record, Request
 
 Activity = Literal["script", "data", "compute", "waiting", "communication", "parked"]
-Blame = Literal["script", "node", "storage", "gpu"]
+Blame = Literal["script", "node", "storage", "unshared", "gpu"]
 
 
 # From a worker.
@@ -162,6 +162,14 @@ class Results:
 class Finished:
     step: int
     digest: str | None
+    planned_steps: int | None = None  # if the script left its last loop before them
+
+
+@dataclass(frozen=True)
+class Exiting:
+    """The script has called `os._exit`."""
+
+    code: int
 
 
 @dataclass(frozen=True)
@@ -169,7 +177,8 @@ class Failed:
     summary: str
     traceback: str
     # "script" ends the job, unless the worker was only joining it. "node" blames the machine.
-    # "storage": its node does not see the job's files, which ends only a job that has not begun.
+    # "storage" cannot be read just now, which is nobody's fault.
+    # "unshared": its node does not see the job's files, which ends only a job that has not begun.
     # "gpu": torch cannot use the one that it was given.
     blame: Blame = "script"
     joining: bool = False
@@ -401,6 +410,7 @@ Message = (
     | Trace
     | Results
     | Finished
+    | Exiting
     | Failed
     | Begin
     | Joiners

@@ -132,6 +132,7 @@ class Event:
     | partition, partition_healed | nodes |
     | resized | workers, seconds |
     | recovered | seconds, steps_redone (None if a torchrun script's is unknown) |
+    | rollback | steps: how many are undone; to: the step, unless it is a torchrun script's own |
     | stack | request, stack |
     | profile | request, and path if it took one |
     | params_unread | names |

@@ -61,8 +61,8 @@ class _Admission:
     def start(self, claim: Claim) -> None:
         plan, job = self.plan, claim.job
         if (ceiling := plan.ceiling(claim.shape)) < job.min:
-            lost = plan.lost.total(claim.shape)
-            explain = reasons.never_fits if ceiling + lost < job.min else reasons.nodes_were_lost
+            claim.never_fits = ceiling + plan.lost.total(claim.shape) < job.min
+            explain = reasons.never_fits if claim.never_fits else reasons.nodes_were_lost
             claim.reason = explain(job, ceiling)
             return
         room = self._by_shrinking(claim)

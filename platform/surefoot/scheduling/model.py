@@ -131,6 +131,7 @@ class Allocation:
     satisfied: bool = False  # it has all that it asked for, so the reason need not be shown
     requeue: bool = False  # stop it with a checkpoint, and put it back in the queue
     promised: bool = False  # room is being made for it
+    never_fits: bool = False  # the cluster could not hold it, empty and fully grown
     yielded: bool = False  # it gives workers to another job
     demand: int = 0  # workers that the autoscaler should find new nodes for
     keep: frozenset[str] = frozenset()  # idle nodes that it waits to use, which must stay up

@@ -30,6 +30,7 @@ class Claim:
     admitted: bool = False  # it runs, or has all of its `min` in the plan
     requeue: bool = False
     promised: bool = False
+    never_fits: bool = False
     reason: str = ""  # of a job that is not admitted
     yields_to: str = ""
     demand: int = 0

@@ -30,6 +30,7 @@ def _allocation(plan: Plan, claim: Claim) -> Allocation:
             claim.reason,
             requeue=claim.requeue,
             promised=claim.promised,
+            never_fits=claim.never_fits,
             demand=claim.demand,
             keep=frozenset(plan.nodes[node].id for node in claim.keep),
         )

@@ -55,6 +55,7 @@ class WaitingJob(BaseModel, frozen=True):
     priority: int
     workers: int = Field(description="How many it needs to start")
     reason: str
+    can_start: bool = Field(True, description="False if the cluster could never hold it")
 
 
 class DemandView(BaseModel, frozen=True):

@@ -120,6 +120,7 @@ class Notes:
     counted_at: float = 0  # `seconds_run` and `gpu_seconds` are counted up to this time
     losses: int = 0  # supervisors lost since the job last finished a step
     lost_at: float | None = None  # when a lost supervisor last reported, until another one trains
+    timed_from: tuple[int, float] | None = None  # the `step` and `seconds_run` of `step_seconds`
 
     def column(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,5 +1,6 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +12,12 @@ from alembic.config import Config
 from alembic.util import CommandError
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, InterfaceError, InternalError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 OUTAGES = (OperationalError, InterfaceError, InternalError, PoolTimeout)  # worth trying again
+_READ_ONLY = "25006"  # PostgreSQL's code for a write to a standby, or to a former primary
 _MIGRATION_LOCK = 0x5375726566  # any number, so long as every server uses the same
 _migrating = threading.Lock()  # Alembic keeps its state in module globals
 
@@ -96,6 +99,7 @@ def _open_sqlite(url: URL) -> Engine:
         connection.execute("PRAGMA foreign_keys = ON")
         # SQLite's own lower() knows only ASCII, and searches should match as in PostgreSQL.
         connection.create_function("lower", 1, str.lower, deterministic=True)
+        connection.create_function("regexp_replace", 4, _replace_all, deterministic=True)
 
     # Changing the journal mode does not wait for other connections: it fails.
     with FileLock(f"{path}.lock", mode=0o600), engine.connect() as connection:
@@ -103,11 +107,28 @@ def _open_sqlite(url: URL) -> Engine:
     return engine
 
 
+def _replace_all(text: str, pattern: str, replacement: str, _flags: str) -> str:
+    return re.sub(pattern, replacement, text)
+
+
 def _open_postgres(url: URL) -> Engine:
     # A server that vanishes should give an error in seconds, not hang its callers for hours.
-    patience = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
-    url = url.set(drivername="postgresql+psycopg", query={**patience, **url.query})
+    defaults = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
+    if "," in ",".join(url.normalized_query.get("host", [url.host or ""])):
+        defaults["target_session_attrs"] = "read-write"  # of several hosts, the primary
+    url = url.set(drivername="postgresql+psycopg", query={**defaults, **url.query})
+    # A prepared statement belongs to one connection, and PgBouncer gives each transaction another.
+    options = {"prepare_threshold": None}
     try:
-        return create_engine(url, pool_pre_ping=True, max_overflow=20, hide_parameters=True)
+        engine = create_engine(
+            url, connect_args=options, pool_pre_ping=True, max_overflow=20, hide_parameters=True
+        )
     except ImportError:
         raise UnusableDatabase("PostgreSQL needs: pip install 'psycopg[binary]'") from None
+
+    @event.listens_for(engine, "handle_error")
+    def leave_former_primary(context: ExceptionContext) -> None:
+        if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+            context.is_disconnect = True  # which empties the pool
+
+    return engine

@@ -51,6 +51,10 @@ class Job:
     gpu_seconds: float
     step: int
     total_steps: int | None
+    step_seconds: float | None
+    recoveries: int
+    steps_redone: int
+    seconds_lost: float
     useful_workers: int | None
     digest: str | None
     error: str | None
@@ -59,6 +63,14 @@ class Job:
     event_count: int
     log_count: int
     metric_count: int
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.state != State.RUNNING or not self.total_steps or not self.step:
+            return None
+        _, lately = self.latest.get("sys/step_seconds", (0, 0))
+        pace = self.step_seconds or float(lately) or self.seconds_run / self.step
+        return max(0, self.total_steps - self.step) * pace
 
     @classmethod
     def from_row(cls, row: Row) -> "Job":

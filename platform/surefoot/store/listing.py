@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, TypeAdapter
-from sqlalchemy import ColumnElement, Connection, func, literal, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Row, func, literal, or_, select, tuple_
 
 from surefoot.jobs.states import ACTIVE, State
+from surefoot.store.columns import AnyText
 from surefoot.store.jobs import Job
 from surefoot.store.tables import jobs
 
@@ -38,40 +39,62 @@ class BadCursor(ValueError):
 def list_jobs(
     connection: Connection,
     *,
+    ids: Sequence[str] = (),
     states: Sequence[State] = (),
     owner: str | None = None,
     name: str | None = None,
     search: str | None = None,
     sort: Sort = "-created_at",
     cursor: str | None = None,
+    offset: int = 0,
     limit: int = 100,
 ) -> tuple[list[Job], str | None, int]:
     """A page, the next page's cursor, and how many jobs match in all."""
     filters: list[ColumnElement[bool]] = []
+    if ids:
+        filters.append(jobs.c.id.in_(ids))
     if states:
         filters.append(jobs.c.state.in_(states))
     if owner:
         filters.append(jobs.c.owner == owner)
     if name:
         filters.append(jobs.c.name == name)
-    if search:
+    for word in set((search or "").split()):
         searched = (jobs.c.id, jobs.c.name, jobs.c.owner)
-        filters.append(or_(*(column.icontains(search, autoescape=True) for column in searched)))
+        filters.append(or_(*(column.icontains(word, autoescape=True) for column in searched)))
     total = connection.execute(select(func.count()).select_from(jobs).where(*filters)).scalar_one()
 
     descending = sort.startswith("-")
-    key = [jobs.c[column] for column in dict.fromkeys([sort.lstrip("-"), "created_at", "id"])]
+    names = list(dict.fromkeys([sort.lstrip("-"), "created_at", "id"]))
+    key = [_sort_key(name) for name in names]
     if cursor:
-        values = _decode(cursor, sort, [column.name for column in key])
+        values = _decode(cursor, sort, names)
         last = tuple_(*(literal(v, c.type) for v, c in zip(values, key, strict=True)))
         filters.append(tuple_(*key) < last if descending else tuple_(*key) > last)
-    query = select(jobs).where(*filters).order_by(*(c.desc() if descending else c for c in key))
-    rows = connection.execute(query.limit(limit + 1)).all()
+    query = select(jobs, *(c.label(f"key_{at}") for at, c in enumerate(key))).where(*filters)
+    query = query.order_by(*(c.desc() if descending else c for c in key))
+    rows = connection.execute(query.offset(offset).limit(limit + 1)).all()
     following = None
     if len(rows) > limit:
-        position = [sort, *(rows[limit - 1]._mapping[column] for column in key)]
+        position = [sort, *rows[limit - 1][-len(key) :]]
         following = base64.urlsafe_b64encode(json.dumps(position).encode()).decode()
     return [Job.from_row(row) for row in rows[:limit]], following, total
+
+
+def _sort_key(name: str) -> ColumnElement[Any]:
+    column = jobs.c[name]
+    return func.lower(column, type_=AnyText) if name in ("name", "owner") else column
+
+
+def list_owners(connection: Connection) -> list[str]:
+    return sorted(connection.scalars(select(jobs.c.owner).distinct()), key=str.lower)
+
+
+def queued_jobs(connection: Connection) -> Sequence[Row]:
+    """By priority, and then the longest in the queue first."""
+    columns = (jobs.c[name] for name in ("id", "name", "owner", "priority", "reason", "spec"))
+    query = select(*columns).where(jobs.c.state == State.QUEUED)
+    return connection.execute(query.order_by(jobs.c.priority.desc(), jobs.c.queued_at)).all()
 
 
 def count_jobs(connection: Connection) -> dict[str, int]:

@@ -5,22 +5,25 @@ NULL. Each point carries the number of the write that set it, so a reader that r
 `metric_count` can later ask for just the points that were added or overwritten since.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, delete, func, insert, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from surefoot.protocol.reports import MetricPoint
 from surefoot.store.columns import storable
-from surefoot.store.tables import metrics
+from surefoot.store.tables import metrics, undone_metrics
 
 SYSTEM_PREFIX = "sys/"
 MAX_NAME = 256  # characters; PostgreSQL cannot index a key of any length
 MAX_LATEST = 64
+_HELD_OUT = re.compile(r"val|test|dev")
 
 # These two are part of the database's format.
 BLOCK_STEPS = 256
@@ -35,29 +38,22 @@ def write_points(
     """For `append_records`, which holds the job's lock and advances its count."""
     blocks: defaultdict[tuple[str, int], list[Any]] = defaultdict(list)
     for number, point in enumerate(points, start=after + 1):
-        key = _name(point), point.step // BLOCK_STEPS
+        key = _stored_name(point.name), point.step // BLOCK_STEPS
         blocks[key].append((point.step, point.value, point.time, number))
     stored = _read_blocks(connection, job_id, list(blocks))
     rows = []
     for (name, block), new in blocks.items():
-        old = np.frombuffer(stored.get((name, block), b""), POINT)
-        newest_first = np.concatenate([old, np.array(new, POINT)])[::-1]
-        merged = newest_first[np.unique(newest_first["step"], return_index=True)[1]]
-        rows.append(
-            {
-                "job_id": job_id,
-                "name": name,
-                "block": block,
-                "first_number": int(merged["number"].min()),
-                "last_number": int(merged["number"].max()),
-                "points": merged.tobytes(),
-            }
-        )
+        both = stored.get((name, block), b"") + np.array(new, POINT).tobytes()
+        merged = np.frombuffer(both, POINT)
+        if (np.diff(merged["step"]) <= 0).any():
+            newest_first = merged[::-1]
+            merged = newest_first[np.unique(newest_first["step"], return_index=True)[1]]
+        rows.append(_row(job_id, name, block, merged))
     dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
-    insert = dialect.insert(metrics)
-    replaced = {key: insert.excluded[key] for key in ("first_number", "last_number", "points")}
+    upsert = dialect.insert(metrics)
+    replaced = {key: upsert.excluded[key] for key in ("first_number", "last_number", "points")}
     connection.execute(
-        insert.on_conflict_do_update(index_elements=metrics.primary_key, set_=replaced), rows
+        upsert.on_conflict_do_update(index_elements=metrics.primary_key, set_=replaced), rows
     )
 
 
@@ -65,12 +61,64 @@ def latest_values(latest: dict[str, Any], points: Sequence[MetricPoint]) -> dict
     """The last `[step, value]` written to each of a job's first few metrics, for lists of jobs."""
     latest = dict(latest)
     for point in points:
-        name = _name(point)
-        # A script with many metrics must not crowd out those that a list of jobs shows.
-        room = 2 * MAX_LATEST if name.startswith(SYSTEM_PREFIX) else MAX_LATEST
-        if name in latest or name == "loss" or len(latest) < room:
+        name = _stored_name(point.name)
+        if name in latest or len(latest) < _room_for(name):
             latest[name] = [point.step, point.value]
     return latest
+
+
+@lru_cache(maxsize=1 << 14)
+def _room_for(name: str) -> int:
+    """A script with many metrics must not crowd out those that a list of jobs shows."""
+    if name == "loss":
+        return 4 * MAX_LATEST
+    if name.startswith(SYSTEM_PREFIX):
+        return 3 * MAX_LATEST
+    return 2 * MAX_LATEST if "loss" in name.lower() else MAX_LATEST
+
+
+def loss_name(names: Iterable[str]) -> str | None:
+    """The metric that stands for a job's loss: `loss`, or else one such as `train/loss`."""
+    losses = [name for name in names if "loss" in name.lower()]
+    return min(losses, key=lambda it: (bool(_HELD_OUT.search(it.lower())), len(it)), default=None)
+
+
+def undo_points(
+    connection: Connection, job_id: str, step: int, event_id: int, latest: dict[str, Any]
+) -> dict[str, Any]:
+    """Set aside the points after this step. Returns `latest` as it was then."""
+    own, first = metrics.c.job_id == job_id, step // BLOCK_STEPS
+    later = select(metrics.c.name, metrics.c.points).where(own, metrics.c.block >= first)
+    parts = defaultdict(list)
+    for name, points in connection.execute(later.order_by(metrics.c.block)):
+        parts[name].append(points)
+    connection.execute(delete(metrics).where(own, metrics.c.block >= first))
+    kept, undone = [], []
+    for name, blocks in parts.items():
+        series = np.frombuffer(b"".join(blocks), POINT)
+        before, after = np.split(series, [np.count_nonzero(series["step"] <= step)])
+        if len(before):
+            kept.append(_row(job_id, name, first, before))
+        if len(after):
+            key = {"job_id": job_id, "name": name, "event_id": event_id}
+            undone.append({**key, "points": after.tobytes()})
+    for table, rows in ((metrics, kept), (undone_metrics, undone)):
+        if rows:
+            connection.execute(insert(table), rows)
+    then = dict(latest)
+    for name in [name for name, (at, _) in latest.items() if at > step]:
+        if len(series := read_series(connection, job_id, name, first_step=step)):
+            then[name] = list(series[["step", "value"]][-1].tolist())
+        else:
+            del then[name]
+    return then
+
+
+def read_undone(connection: Connection, job_id: str, name: str, most: int) -> list[Series]:
+    """What each of the last rollbacks took from a series, oldest first."""
+    own = undone_metrics.c.job_id == job_id, undone_metrics.c.name == name
+    query = select(undone_metrics.c.points).where(*own).order_by(undone_metrics.c.event_id.desc())
+    return [np.frombuffer(points, POINT) for points in connection.scalars(query.limit(most))][::-1]
 
 
 def read_metrics(
@@ -137,8 +185,20 @@ def metric_names(connection: Connection, job_id: str) -> list[str]:
     return sorted(connection.scalars(query))
 
 
-def _name(point: MetricPoint) -> str:
-    return storable(point.name[:MAX_NAME])
+@lru_cache(maxsize=1 << 14)
+def _stored_name(name: str) -> str:
+    return storable(name[:MAX_NAME])
+
+
+def _row(job_id: str, name: str, block: int, points: Series) -> dict[str, Any]:
+    return {
+        "job_id": job_id,
+        "name": name,
+        "block": block,
+        "first_number": int(points["number"].min()),
+        "last_number": int(points["number"].max()),
+        "points": points.tobytes(),
+    }
 
 
 def _read_blocks(

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, case, delete, func, insert, select, update
 
 from surefoot.jobs.states import ACTIVE
 from surefoot.protocol.reports import Event, LogLine, MediaItem, MetricPoint, Record
 from surefoot.settings import DEFAULT_LOG_BYTES
-from surefoot.store.columns import storable
+from surefoot.store.columns import AnyText, storable
 from surefoot.store.media import write_media
-from surefoot.store.metrics import latest_values, write_points
+from surefoot.store.metrics import latest_values, undo_points, write_points
 from surefoot.store.tables import events, jobs, logs
 
 MAX_LINE = 16_384  # characters; only a backstop, since workers split lines at half of this
 _LINE_OVERHEAD = 64  # about what a row costs, so that empty lines count toward the cap too
+_COLOUR_CODE = r"\x1b\[[0-9;?]*[A-Za-z]"
 
 
 def append_records(
@@ -26,6 +27,27 @@ def append_records(
     max_log_bytes: int = DEFAULT_LOG_BYTES,
 ) -> None:
     """Store a batch in the caller's write transaction, dropping the oldest lines past the cap."""
+    start = 0
+    for at, record in enumerate(records):
+        if isinstance(record, Event) and record.kind == "rollback":
+            _append(connection, job_id, records[start : at + 1], max_log_bytes)
+            _roll_back(connection, job_id, record)
+            start = at + 1
+    _append(connection, job_id, records[start:], max_log_bytes)
+
+
+def _roll_back(connection: Connection, job_id: str, event: Event) -> None:
+    own = jobs.c.id == job_id
+    changes: dict[str, Any] = {"steps_redone": jobs.c.steps_redone + event.data["steps"]}
+    if (step := event.data.get("to")) is not None:
+        job = connection.execute(select(jobs.c.event_count, jobs.c.latest).where(own)).one()
+        changes["latest"] = undo_points(connection, job_id, step, job.event_count, job.latest)
+    connection.execute(update(jobs).where(own).values(**changes))
+
+
+def _append(
+    connection: Connection, job_id: str, records: Sequence[Record], max_log_bytes: int
+) -> None:
     if not records:
         return
     counters = select(
@@ -41,6 +63,9 @@ def append_records(
         rows = [{"job_id": job_id, "id": number, **asdict(event)} for number, event in numbered]
         connection.execute(insert(events), rows)
         changes["event_count"] = job.event_count + len(happened)
+    if stalls := [it.data.get("seconds", 0) for it in happened if it.kind == "recovered"]:
+        changes["recoveries"] = jobs.c.recoveries + len(stalls)
+        changes["seconds_lost"] = jobs.c.seconds_lost + sum(stalls)
     if lines:
         changes["log_bytes"] = _write_lines(connection, job_id, job, lines, max_log_bytes)
         changes["log_count"] = job.log_count + len(lines)
@@ -114,7 +139,9 @@ def read_logs(
     if worker:
         query = query.where(logs.c.worker == worker)
     if search:
-        query = query.where(logs.c.text.icontains(search, autoescape=True))
+        plain = func.regexp_replace(logs.c.text, _COLOUR_CODE, "", "g", type_=AnyText)
+        shown = case((logs.c.text.contains("\x1b"), plain), else_=logs.c.text)
+        query = query.where(shown.icontains(search, autoescape=True))
     query = query.order_by(logs.c.id.desc() if tail else logs.c.id).limit(limit)
     rows = connection.execute(query).all()
     return rows[::-1] if tail else rows

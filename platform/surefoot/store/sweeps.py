@@ -87,14 +87,14 @@ def find_submission(connection: Connection, owner: str, key: str) -> Sweep | Non
 
 
 def list_sweeps(
-    connection: Connection, before: tuple[float, str] | None, limit: int
+    connection: Connection, before: tuple[float, str] | None, limit: int, offset: int = 0
 ) -> list[Sweep]:
     """Newest first. `before` is the last one's `created_at` and `id`."""
     query = select(sweeps).order_by(sweeps.c.created_at.desc(), sweeps.c.id.desc()).limit(limit)
     if before:
         last = tuple_(literal(before[0]), literal(before[1], AnyText))
         query = query.where(tuple_(sweeps.c.created_at, sweeps.c.id) < last)
-    return [Sweep.from_row(row) for row in connection.execute(query)]
+    return [Sweep.from_row(row) for row in connection.execute(query.offset(offset))]
 
 
 def busy_sweeps(connection: Connection) -> list[str]:

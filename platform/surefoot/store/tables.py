@@ -51,6 +51,10 @@ jobs = Table(
     Column("gpu_seconds", Double, nullable=False, default=0),
     Column("step", BigInteger, nullable=False, default=0),
     Column("total_steps", BigInteger),
+    Column("step_seconds", Double),  # on average, with all that the script does between steps
+    Column("recoveries", BigInteger, nullable=False, server_default="0"),
+    Column("steps_redone", BigInteger, nullable=False, server_default="0"),
+    Column("seconds_lost", Double, nullable=False, server_default="0"),
     Column("useful_workers", Integer),
     Column("digest", Text),
     Column("error", AnyText),
@@ -104,6 +108,15 @@ metrics = Table(
     Column("last_number", BigInteger, nullable=False),
     Column("points", LargeBinary, nullable=False),  # laid out as `surefoot.store.metrics` says
     Index("metrics_by_number", "job_id", "last_number"),
+)
+
+undone_metrics = Table(  # the points of steps that a return to a checkpoint undid
+    "undone_metrics",
+    metadata,
+    _job_id(),
+    Column("name", AnyText, primary_key=True),
+    Column("event_id", BigInteger, primary_key=True, autoincrement=False),  # of the rollback
+    Column("points", LargeBinary, nullable=False),
 )
 
 media = Table(
@@ -182,6 +195,7 @@ cluster = Table(
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("snapshot", AnyJson),  # a ClusterView; NULL until a controller has run
+    Column("probed_at", Double),  # when a readiness probe last tried a write
 )
 
 lease = Table(

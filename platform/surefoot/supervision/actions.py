@@ -6,7 +6,9 @@ from typing import Any, Literal
 from surefoot.protocol.messages import Message
 
 # Why a worker was lost. "faulty" is an error that points at its machine, such as a failing GPU.
-Cause = Literal["crashed", "memory", "stuck", "node", "faulty", "silent", "unreachable", "refused"]
+Cause = Literal[
+    "crashed", "memory", "stuck", "node", "faulty", "silent", "unreachable", "refused", "storage"
+]
 JOBS_FAULT = ("crashed", "memory", "stuck")  # these count against the job
 
 
@@ -46,3 +48,4 @@ class Outcome:
     reason: str
     digest: str | None = None
     error: str | None = None
+    planned_steps: int | None = None  # of a script that ended before them

@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter, deque
-from itertools import islice
+from itertools import accumulate, islice, takewhile
 
 from surefoot.protocol.reports import Event, LogLine, MediaItem, MetricPoint, Record
 
 BATCH = 5000
+# Points count for less: storing them costs by the name, so a batch should span many steps.
+_POINT = 0.1
 # Each kind has its own room, so that a flood of lines pushes out no metric. Events always fit.
 LOG_BYTES, METRIC_POINTS, MEDIA_BYTES = 64 << 20, 2_000_000, 64 << 20
 _ROOM: dict[type, int] = {LogLine: LOG_BYTES, MetricPoint: METRIC_POINTS, MediaItem: MEDIA_BYTES}
@@ -43,7 +45,9 @@ class Backlog:
             what = f"{self._dropped.pop(kind)} {_NAMES[kind]} were dropped"
             why = "they came faster than the server stored them, or it was away too long"
             self.add(Event(time.time(), "warning", f"{what}: {why}."))
-        return tuple(islice(self._records, BATCH)), len(self._records) > BATCH
+        sizes = accumulate(_POINT if type(it) is MetricPoint else 1 for it in self._records)
+        count = sum(1 for _ in takewhile(lambda size: size <= BATCH, sizes))
+        return tuple(islice(self._records, count)), len(self._records) > count
 
     def metrics(self) -> list[MetricPoint]:
         return [record for record in self._records if isinstance(record, MetricPoint)]

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from surefoot.checkpoints import catalog
@@ -177,7 +177,7 @@ class Committer:
                 return
             if missing := self._missing(manifest):
                 raise FileNotFoundError(f"the supervisor's node cannot see {', '.join(missing)}")
-            rows = json.dumps([astuple(point) for point in metrics]).encode()
+            rows = json.dumps([(it.time, it.name, it.step, it.value) for it in metrics]).encode()
             file = catalog.write_file(self._job, f"{manifest.folder}/{catalog.METRICS}", rows)
             files = {**manifest.files, catalog.METRICS: file}
             manifest = manifest.model_copy(update={"files": files})

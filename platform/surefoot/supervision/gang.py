@@ -92,6 +92,8 @@ class Gang(Machine):
                 generation.collected = message
                 if message.problem:
                     generation.collect_at = now + _STORAGE_RETRY
+            case m.Failed(blame="storage"):
+                self._lose(now, worker, "storage", f"{message.summary}\n{message.traceback}")
             case m.Failed(blame="node" | "gpu"):
                 self._lose(now, worker, "faulty", f"{message.summary}\n{message.traceback}")
             case m.Failed() if self.failures.has_stepped and worker not in self.members:

@@ -38,6 +38,8 @@ class Machine(ABC):
             self.roster.greet(now, worker, message)
         elif isinstance(message, m.Beat):
             self.deadlines.observe(now, worker, message)
+        elif isinstance(message, m.Exiting):
+            worker.exit_code = message.code
         elif isinstance(message, m.Notice) and not self.roster.under_notice(worker):
             worker.noticed = True
             text = f"Worker {name} was sent SIGTERM, and will leave."
@@ -47,7 +49,9 @@ class Machine(ABC):
     def exited(self, now: float, name: str, cause: Cause, why: str) -> None:
         if (worker := self.roster.workers.get(name)) is not None:
             if worker.present:
-                if cause in ("crashed", "memory") and (
+                if worker.exit_code is not None:
+                    cause, why = "crashed", f"its script called os._exit({worker.exit_code})."
+                elif cause in ("crashed", "memory") and (
                     held := worker.beat.usage.get("memory_bytes")
                 ):
                     why = f"{why} It last held {held / 2**30:.1f} GiB."

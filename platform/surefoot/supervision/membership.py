@@ -76,7 +76,10 @@ class Membership(Recovery):
             case m.Finished():
                 self._resizing_since = None
                 self._stepped(now, message.step)
-                outcome = Outcome("succeeded", f"Finished {message.step} steps.", message.digest)
+                reason, planned = f"Finished {message.step} steps.", message.planned_steps
+                if planned:
+                    reason = f"The script ended early, after {message.step} of {planned} steps."
+                outcome = Outcome("succeeded", reason, message.digest, planned_steps=planned)
                 self.end(now, outcome, self.spec.step_timeout)
             case m.Failed():
                 self._failed(now, worker, message)

@@ -45,7 +45,9 @@ class Recovery(Machine, ABC):
             self.roster.send(member, message)
 
     def _failed(self, now: float, worker: WorkerRecord, failure: m.Failed) -> None:
-        if failure.blame == "storage" and self.failures.has_stepped:
+        if failure.blame == "storage":
+            self._lose(now, worker, "storage", f"{failure.summary}\n{failure.traceback}")
+        elif failure.blame == "unshared" and self.failures.has_stepped:
             self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
         elif failure.blame in ("node", "gpu"):
             cause: Cause = "node" if failure.joining and failure.blame == "node" else "faulty"

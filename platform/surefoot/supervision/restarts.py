@@ -25,12 +25,17 @@ class Restarts:
         return self._report(now, workers, "The script was started again", None)
 
     def logged(self, now: float, workers: int, logged: m.Logged) -> list[Emit]:
+        first_run = self.step is None
         before, again = self.step or 0, logged.generation == self._logged_in
         self.step, self._logged_in = max(logged.last, before * again), logged.generation
         if again:
             return []
         redone = before - logged.first + 1
-        return self._report(now, workers, "Training went on", redone if redone > 0 else None)
+        if redone <= 0 or first_run:
+            return self._report(now, workers, "Training went on", None)
+        text = f"The script went back from step {before} to step {logged.first}."
+        rollback = Emit("rollback", text, data={"steps": redone})
+        return [rollback, *self._report(now, workers, "Training went on", redone)]
 
     def finished(self, now: float, workers: int) -> list[Emit]:
         return self._report(now, workers, "The script finished", None)

@@ -46,6 +46,7 @@ class WorkerRecord:
     admitted: bool = False
     noticed: bool = False  # it has asked to leave
     deadline: float = 0.0  # for its exit
+    exit_code: int | None = None  # that its script has given to `os._exit`
 
     @property
     def present(self) -> bool:
@@ -174,7 +175,7 @@ class Roster:
             node.avoided = 0
         if since >= _ONE_INCIDENT:
             node.failures = [*(then for then in node.failures if now - then < _CRASH_MEMORY), now]
-        if cause not in JOBS_FAULT or len(node.failures) >= _CRASHES_TO_AVOID:
+        if cause not in (*JOBS_FAULT, "storage") or len(node.failures) >= _CRASHES_TO_AVOID:
             self.avoid(now, worker.node)
         # Workers that started together and failed together count once.
         if (not worker.admitted or cause == "refused") and worker.started >= node.failed_start_at:
@@ -211,6 +212,14 @@ class Roster:
                 return "leaving"
             return "training" if worker.admitted else "starting"
 
+        # Each has compared itself with the others at another moment, perhaps with one that is gone.
+        speeds = (worker.beat.usage.get("speed", 0) for worker in self.present())
+        fastest = max(speeds, default=0) or 1
+
+        def usage(worker: WorkerRecord) -> dict[str, float]:
+            own = worker.beat.usage
+            return own | {"speed": min(1, own["speed"] / fastest)} if "speed" in own else own
+
         return tuple(
             WorkerInfo(
                 id=worker.id,
@@ -220,7 +229,7 @@ class Roster:
                 gpu=worker.hello.gpu if worker.hello else None,
                 leader=worker.id == leader,
                 seconds=worker.beat.seconds,
-                usage=worker.beat.usage,
+                usage=usage(worker),
             )
             for worker in self.workers.values()
             if worker.status is not Status.KILLED

@@ -57,6 +57,7 @@ class Supervisor:
         self._ended_at: float | None = None
         self._total_steps: int | None = None
         self._useful_workers: int | None = None
+        self._reached = launch.step  # by the last attempt, and then by this one
 
     @property
     def tick_every(self) -> float:
@@ -85,11 +86,14 @@ class Supervisor:
                 reason += f" Waiting to store the list of output files: {self._committer.problem}."
         if machine.roster.logical_gpus and phase == "running" and outcome is None:
             reason += f" {LOGICAL_GPUS}"
+        total_steps = self._total_steps
+        if final and final.phase == "succeeded":
+            total_steps = final.planned_steps or step
         return Report(
             phase=final.phase if final else phase,  # type: ignore[arg-type]
             reason=reason,
             step=step,
-            total_steps=step if final and final.phase == "succeeded" else self._total_steps,
+            total_steps=total_steps,
             workers=machine.roster.describe(machine.members[0].id if machine.members else None),
             useful_workers=self._useful_workers,
             avoid=machine.roster.avoided(self._now()),
@@ -134,6 +138,8 @@ class Supervisor:
         worker, now = self.machine.roster.workers.get(name), self._now()
         for message in messages:
             if worker is not None and worker.status is not Status.KILLED:
+                if (step := self.machine.failures.step) is not None:
+                    self._reached = step
                 self.machine.hear(now, name, message)
                 self._handle(name, message)
             elif isinstance(message, m.Records):  # an evicted worker's last lines, and no more
@@ -222,6 +228,11 @@ class Supervisor:
         if restored.checkpoint is not None:
             text = f"Resuming from the checkpoint at step {restored.step}."
             self._emit(Emit("resumed", text, data={"checkpoint": restored.checkpoint}))
+        if (steps := self._reached - restored.step) > 0:
+            text = f"The job goes back from step {self._reached} to step {restored.step}."
+            self._emit(Emit("rollback", text, data={"steps": steps, "to": restored.step}))
+            points = self._last_points.items()
+            self._last_points = {name: it for name, it in points if it.step <= restored.step}
 
     def _after_storing(self, result: Result) -> None:
         if isinstance(result, Unshared):

@@ -58,11 +58,11 @@ def extended(curve: Curve, points: Iterable[tuple[int, float]]) -> Curve:
 
 
 def best_of(search: Search, trials: Sequence[Trial]) -> Trial | None:
-    """Of those that succeeded; until one has, of all that have a value."""
+    """Of those that succeeded; until one has, of those that have not failed."""
     sign = 1 if search.goal == "minimize" else -1
     ranked = [
         (trial.state != "succeeded", sign * trial.score, trial.number, trial)
         for trial in trials
-        if trial.score is not None
+        if trial.score is not None and trial.state != "failed"
     ]
     return min(ranked)[-1] if ranked else None

@@ -268,6 +268,7 @@ class Steps:
     def _end(self, loop: OpenLoop, left_early: bool = False) -> None:
         session, position = self._session, self._session.state.position
         session.set_loop(None)
+        session.left_before = (session.progress.total_steps or 0) if left_early else 0
         try:
             session.strategy.end_loop()
             if left_early:  # the script may yet put finite weights back

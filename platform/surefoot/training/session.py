@@ -55,6 +55,7 @@ class Session:
         self.journal = Journal(self.state)
         self.strategy = strategy_for(config)(config, self.state, group, self.run_round)
         self.loop: OpenLoop | None = None  # the one whose body is running
+        self.left_before = 0  # the step that the last loop was to end at, if the script left it
         self.in_round = False  # and so perhaps inside `loss_fn` or an evaluation function
         self.locks_held = 0  # by `run.cache`, for which another worker may be waiting
         self.deferred_error: Exception | None = None

@@ -15,6 +15,7 @@ from surefoot.protocol.reports import LogLine
 from surefoot.workers.supervisor_channel import SupervisorChannel
 
 LINE_LIMIT = 8192  # characters; a longer line is split
+LONGEST_LINE = 1 << 20  # and the rest of one is cut
 # A script that prints without end gets this many lines a second, after a first burst.
 RATE, BURST = 500, 20_000
 TAIL = 100  # the end of a flood is kept too, since it may say why the script ended
@@ -24,6 +25,11 @@ _PIPE_BYTES, _READ_BYTES = 1 << 20, 1 << 16
 def _cost(line: str) -> int:
     """Long lines count for more."""
     return 1 + len(line) // 200
+
+
+def _shortened(line: str) -> str:
+    cut = len(line) - LINE_LIMIT
+    return f"{line[:LINE_LIMIT]} [{cut} more characters were cut]" if cut > 0 else line
 
 
 def mute_output() -> None:
@@ -39,6 +45,7 @@ class Capture:
         self._mask = mask
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._partial = ""
+        self._passed = 0  # characters of that line which came before it
         self._allowance, self._refilled, self._dropped = float(BURST), time.monotonic(), 0
         self._reading = threading.Lock()
         self.last_lines: deque[str] = deque(maxlen=30)
@@ -64,7 +71,7 @@ class Capture:
                 stream.flush()
         with self._reading:
             self._read(_PIPE_BYTES)
-            self._emit([self._partial] if self._partial else [])
+            self._emit(self._end_line(self._partial) if self._partial else [])
             self._partial = ""
             self._record(self._after_dropping())
 
@@ -82,13 +89,27 @@ class Capture:
         except BlockingIOError:
             data = b""
         *lines, rest = (self._partial + self._decoder.decode(data)).split("\n")
+        if lines:
+            lines[:1] = self._end_line(lines[0])
         # A progress bar redraws its line, and only the last drawing is kept.
         self._partial = rest[rest.rfind("\r", 0, -1) + 1 :]
         if len(self._partial) > 4 * LINE_LIMIT:  # the end is held back: a secret may start there
             masked = self._mask(self._partial)
-            lines.append(masked[: -2 * LINE_LIMIT])
+            lines += self._within_limit(masked[: -2 * LINE_LIMIT])
             self._partial = masked[-2 * LINE_LIMIT :]
         self._emit(lines)
+
+    def _within_limit(self, part: str) -> list[str]:
+        room, self._passed = LONGEST_LINE - self._passed, self._passed + len(part)
+        return [part[:room]] if room > 0 else []
+
+    def _end_line(self, end: str) -> list[str]:
+        if not self._passed:
+            return [end]
+        kept = self._within_limit(self._mask(end))
+        cut, self._passed = self._passed - LONGEST_LINE, 0
+        notice = f"[{cut} more characters were cut: a line may have {LONGEST_LINE}]"
+        return [*kept, notice] if cut > 0 else kept
 
     def _emit(self, lines: list[str]) -> None:
         now = time.monotonic()
@@ -110,7 +131,7 @@ class Capture:
 
     def _after_dropping(self) -> list[str]:
         dropped, self._dropped = self._dropped - len(self._tail), 0
-        tail = [self._shown(line)[:LINE_LIMIT] for line in self._tail]
+        tail = [_shortened(self._shown(line)) for line in self._tail]
         self._tail.clear()
         self._allowance -= sum(map(_cost, tail))
         return [f"[{dropped} lines dropped: more than {RATE} a second]"] * bool(dropped) + tail

@@ -1,6 +1,5 @@
 """A job's uploaded code, on a node."""
 
-import errno
 import hashlib
 import io
 import os
@@ -13,7 +12,7 @@ from surefoot.checkpoints import catalog
 from surefoot.jobs.left_out import LeftOut
 from surefoot.jobs.spec import JobSpec
 from surefoot.protocol.reports import Launch
-from surefoot.storage import NotShared, Storage
+from surefoot.storage import NotShared, Storage, StorageOutage
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _THE_PROJECT = re.compile(r"(?:(?:-e|--editable)[ =]*)?\./?(?:\[.*\])?")
@@ -34,7 +33,7 @@ class Code:
                 f"The node {socket.gethostname()}", storage.job(launch.job_id).url
             ) from None
         except Exception as error:
-            raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
+            raise StorageOutage(error) from error
 
     def read(self, path: str) -> bytes | None:
         return self._zip.read(path) if path in self._zip.NameToInfo else None

@@ -14,6 +14,8 @@ import psutil
 # Or `list(set(text))` would number a vocabulary differently on each worker.
 FIXED_HASHING = {"PYTHONHASHSEED": "0"}
 
+exit_now = os._exit  # a script gets another in its place
+
 # Waits for the worker's end of a pipe to close, which SIGKILL does too.
 _SWEEPER = 'trap "" TERM INT; read -r _; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
 
@@ -52,4 +54,4 @@ def end() -> NoReturn:
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.send_signal(signal.SIGKILL)
-    os._exit(0)
+    exit_now(0)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from surefoot.checkpoints.catalog import Artifact, Artifacts, StoredFile
+from surefoot.linux import refresh_attributes
 from surefoot.text import valid_unicode
 from surefoot.workers.open_files import move_to_end
 
@@ -59,6 +60,15 @@ class SyncedFolder:
 
     def scan(self) -> dict[str, File]:
         """By name, as a listing has it."""
+        return self._walk()
+
+    def scan_afresh(self) -> dict[str, File]:
+        """For a folder that other nodes write to as well."""
+        for file in self._walk().values():
+            refresh_attributes(file.path)
+        return self.scan()
+
+    def _walk(self) -> dict[str, File]:
         return files_in(self.path)
 
     def path_of(self, name: str) -> Path:

@@ -15,7 +15,7 @@ from surefoot import gpus
 from surefoot.jobs.arguments import params_in
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
-from surefoot.storage import NotShared
+from surefoot.storage import NotShared, StorageOutage
 from surefoot.text import last_printed
 from surefoot.training.params import unread
 from surefoot.training.progress import Progress
@@ -141,7 +141,9 @@ class Worker:
         ) or gpus.is_hardware_error(summary)
         blame: m.Blame = "node" if faulty else "script"
         if isinstance(error, NotShared):
-            blame, summary = "storage", str(error)
+            blame, summary = "unshared", str(error)
+        elif isinstance(error, StorageOutage):
+            blame, summary = "storage", " ".join(str(error).split())
         elif isinstance(error, gpus.UnusableGpu):
             blame, summary, traceback = "gpu", str(error), ""
         print(traceback, end="")

@@ -5,7 +5,7 @@ import { number } from "../lib/format.js";
 import { Refresher } from "../lib/live.js";
 import { empty } from "../lib/widgets.js";
 import { Curves } from "./curves.js";
-import { brokenMarks, extent, toLine, traces, valuesAt, xAxis, yAxis } from "./lines.js";
+import { brokenMarks, caveats, extent, toLine, traces, valuesAt, xAxis, yAxis } from "./lines.js";
 import { colour, Plot } from "./plot.js";
 import { View } from "./view.js";
 
@@ -74,7 +74,7 @@ export class Charts {
     const cards = [...this.#cards.values()].filter(({ element }) => inSight(element));
     const shown = cards.map(({ name }) => name);
     const loads = sources.map(({ job }) =>
-      curves.load(job, shown, view.axis, view.zoom[view.axis]),
+      curves.load(job, shown, view.axis, view.zoom[view.axis], view.smoothing),
     );
     await Promise.all([own, ...loads]);
     for (const card of cards) {
@@ -128,22 +128,21 @@ class Card {
   #charts;
   #lines = [];
   #drawnFrom = [];
-  #log = null; // this chart's own choice, until the control for all of them changes
-  #logForAll;
+  #note = h("p.muted", { "data-note": true, hidden: true });
   #last = h("span.last");
   #warning = h("span.badge", { "data-tone": "failed", hidden: true, title: "Triangles mark them" });
   #reset = h("button.quiet", { type: "button", hidden: true }, "Reset zoom");
   #scale = h("button.quiet", { type: "button", title: "Log scale for this chart" }, "log");
+  #widen = h("button.quiet.wide-only", { type: "button" }, "wide");
   #plot;
 
   constructor(name, charts) {
     [this.name, this.#charts] = [name, charts];
     const { view } = charts;
-    const widen = h("button.quiet.wide-only", { type: "button", "aria-pressed": "false" }, "wide");
     const area = h("div.plot", { "aria-label": `Chart of ${name}` });
-    const tools = h("div.hint.tools", this.#reset, this.#scale, widen);
+    const tools = h("div.hint.tools", this.#reset, this.#scale, this.#widen);
     const header = h("header", h("h3", { title: name }, name), this.#last, this.#warning, tools);
-    this.element = h("section.card.chart", { "data-metric": name }, header, area);
+    this.element = h("section.card.chart", { "data-metric": name }, header, area, this.#note);
     this.#plot = new Plot(area, {
       build: (width) => this.#build(width),
       zoom: (range) => view.zoomTo(view.axis, range),
@@ -153,34 +152,36 @@ class Card {
       view.zoomTo(view.axis, null);
       area.focus();
     };
-    this.#scale.onclick = () => {
-      this.#log = !(this.#log ?? view.log);
-      this.show();
+    this.#scale.onclick = () => view.toggle(view.flipped, name);
+    const fit = () => {
+      this.#widen.ariaPressed = this.element.classList.toggle("wide", view.wide.has(name));
     };
-    widen.onclick = () => {
-      widen.ariaPressed = this.element.classList.toggle("wide");
+    this.#widen.onclick = () => {
+      view.toggle(view.wide, name);
+      fit();
     };
+    fit();
   }
 
   async show() {
     const { view, sources, curves, failures } = this.#charts;
-    if (view.log !== this.#logForAll) [this.#log, this.#logForAll] = [null, view.log];
+    const log = view.isLog(this.name);
     const zoom = view.zoom[view.axis];
     const found = sources.map(({ job }) => curves.get(job, this.name, view.axis, zoom));
-    const settings = [view.axis, view.smoothing, view.trim, this.#log ?? view.log, zoom];
+    const settings = [view.axis, view.smoothing, view.trim, log, zoom];
     const inputs = [...settings, failures.length, ...found, ...sources.map(({ colour }) => colour)];
     const before = this.#drawnFrom;
     if (inputs.length === before.length && inputs.every((input, i) => input === before[i])) return;
     this.#drawnFrom = inputs;
 
-    const smoothing = isSystem(this.name) ? 0 : view.smoothing;
     this.#lines = sources.flatMap((source, i) =>
-      found[i] ? toLine(source, found[i], view.axis, smoothing) : [],
+      found[i] ? toLine(source, found[i], view.axis, !isSystem(this.name)) : [],
     );
     say(this.#last, sources.length === 1 && !zoom && number(found[0]?.value.at(-1)));
     say(this.#warning, this.#lines.some(({ broken }) => broken.length) && "NaN or ∞");
     this.#reset.hidden = !zoom;
-    this.#scale.ariaPressed = this.#log ?? view.log;
+    this.#scale.ariaPressed = log;
+    say(this.#note, caveats(this.#lines, log));
     await this.#plot.draw();
   }
 
@@ -193,7 +194,7 @@ class Card {
       traces: [...lines.flatMap((line) => traces(line)), ...broken.marks],
       layout: {
         xaxis: xAxis(view.axis, view.zoom[view.axis] ?? extent(lines), width),
-        yaxis: yAxis(lines, { log: this.#log ?? view.log, trim: view.trim }, { rangemode }),
+        yaxis: yAxis(lines, { log: view.isLog(this.name), trim: view.trim }, { rangemode }),
         shapes: failureLines(failures.map((failure) => failure[view.axis]).filter(Number.isFinite)),
         ...broken.layout,
       },

@@ -6,7 +6,7 @@ import { origin } from "../lib/jobs.js";
 import { swatch } from "../lib/widgets.js";
 import { axis, colour } from "./plot.js";
 
-const FEW = 30; // points, as from an evaluation each epoch: they get dots, and no smoothing
+const FEW = 30; // points, as from an evaluation each epoch: they get dots
 const TICKS = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800]
   .concat([1, 2, 3, 6, 12].map((hours) => hours * 3600))
   .concat([1, 2, 7, 14, 28, 364].map((days) => days * 86400));
@@ -15,41 +15,63 @@ const TICKS = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 90
 export const drawable = (y) => Math.abs(y) < 1e200;
 const flushed = (y) => (Math.abs(y) < 1e-200 ? 0 : y);
 
-/** An exponential moving average, corrected so that it does not start from zero. */
-function smooth(values, weight) {
-  let [sum, total] = [0, 0];
-  return values.map((value) => {
-    sum = weight * sum + (1 - weight) * value;
-    total = weight * total + (1 - weight);
-    return sum / total;
-  });
-}
-
 /** One job's curve on one axis. `source` is {job, label, colour, dash}. */
-export function toLine(source, curve, axisName, smoothing) {
+export function toLine(source, curve, axisName, smooth = false) {
   const shift = axisName === "time" ? origin(source.job) : 0;
   const pointsOf = (columns) =>
     columns.value
       .map((value, i) => ({
         x: columns[axisName][i] - shift,
         y: flushed(Number(value)),
+        smoothed: columns.smoothed?.[i],
         step: columns.step[i],
         time: columns.time?.[i],
       }))
-      .sort((a, b) => a.x - b.x); // redone steps come later in time
+      .sort((a, b) => a.x - b.x);
   const finite = ({ y }) => drawable(y);
   const all = pointsOf(curve);
   const points = all.filter(finite);
-  const typical = curve.means ? pointsOf(curve.means).filter(finite) : points;
-  let trend = null;
-  if (smoothing > 0 && all.length > FEW) {
-    const values = smooth(
-      typical.map(({ y }) => y),
-      smoothing,
+  const faint = { ...source, label: `${source.label} (undone)`, dash: "dot", opacity: 0.5 };
+  const undone = (curve.undone ?? []).map((part) => toLine(faint, part, axisName));
+  return {
+    source,
+    all,
+    points,
+    undone,
+    typical: curve.means ? pointsOf(curve.means).filter(finite) : points,
+    trend:
+      smooth && curve.smoothed && points.map(({ x, smoothed }) => ({ x, y: flushed(smoothed) })),
+    broken: all.filter((point) => !finite(point)),
+    cuts: axisName === "time" ? undone.map((part) => part.all[0].x) : [],
+  };
+}
+
+export const withUndone = (lines) => lines.flatMap((line) => [line, ...(line.undone ?? [])]);
+
+/** What a reader could not tell from the lines alone. */
+export function caveats(lines, log) {
+  const values = withUndone(lines).flatMap(({ points }) => points.map(({ y }) => y));
+  const notes = [];
+  if (lines.some(({ undone }) => undone.length))
+    notes.push("Faint dots are steps that a return to a checkpoint undid.");
+  if (log && values.some((y) => y <= 0)) {
+    const logarithmic = values.some((y) => y > 0);
+    notes.push(
+      logarithmic
+        ? "The log scale hides values of 0 and below."
+        : "No value is above 0, so the scale is linear.",
     );
-    trend = typical.map(({ x }, i) => ({ x, y: values[i] }));
   }
-  return { source, all, points, typical, trend, broken: all.filter((point) => !finite(point)) };
+  return notes.join(" ");
+}
+
+/** How many digits tell these values apart, to a hundredth of their range. */
+function digitsFor(values) {
+  const [low, high] = [Math.min, Math.max].map((pick) =>
+    values.reduce((a, b) => pick(a, b), values[0]),
+  );
+  const needed = Math.ceil(Math.log10(Math.max(-low, high) / (high - low || 1))) + 2;
+  return Math.min(15, Math.max(5, needed || 0));
 }
 
 /** The line is cut at each of `breaks`, so that a pause does not look like training. */
@@ -67,7 +89,9 @@ function columns(points, breaks) {
   return { x, y };
 }
 
-export function traces({ source, points, trend }, { yaxis = "y", breaks = [] } = {}) {
+export function traces({ source, points, trend, undone, cuts }, { yaxis = "y", stops = [] } = {}) {
+  const breaks = [...stops, ...cuts].sort((a, b) => a - b);
+  const faint = undone.flatMap((line) => traces(line, { yaxis }));
   const color = colour(source.colour);
   const trace = (shown, width, more) => ({
     ...columns(shown, breaks),
@@ -76,14 +100,14 @@ export function traces({ source, points, trend }, { yaxis = "y", breaks = [] } =
     line: { color, width, dash: source.dash },
     ...more,
   });
-  if (trend) return [trace(points, 1, { opacity: 0.28 }), trace(trend, 2)];
+  if (trend) return [trace(points, 1, { opacity: 0.28 }), trace(trend, 2), ...faint];
   const dots = points.length <= FEW && { mode: "lines+markers", marker: { color, size: 5 } };
-  return [trace(points, source.width ?? 1.5, { opacity: source.opacity ?? 1, ...dots })];
+  return [trace(points, source.width ?? 1.5, { opacity: source.opacity ?? 1, ...dots }), ...faint];
 }
 
 /** NaN and infinity have no height, so they are triangles on a hidden axis, along the top. */
 export function brokenMarks(lines, yaxis, over = "y") {
-  const marked = lines.filter(({ broken }) => broken.length);
+  const marked = withUndone(lines).filter(({ broken }) => broken.length);
   const marks = marked.map(({ source, broken }) => ({
     x: broken.map(({ x }) => x),
     y: broken.map(() => 0.96),
@@ -96,7 +120,7 @@ export function brokenMarks(lines, yaxis, over = "y") {
 }
 
 export function extent(lines) {
-  const ends = lines.flatMap(({ all }) => (all.length ? [all[0].x, all.at(-1).x] : []));
+  const ends = withUndone(lines).flatMap(({ all }) => (all.length ? [all[0].x, all.at(-1).x] : []));
   if (!ends.length) return [0, 1];
   const [from, to] = [Math.min(...ends), Math.max(...ends)];
   const room = (to - from) * 0.01 || 1;
@@ -118,8 +142,9 @@ export function xAxis(axisName, [from, to], width) {
 
 export function yAxis(lines, { log, trim }, more = {}) {
   const all = lines.flatMap(({ typical }) => typical.map(({ y }) => y));
-  const logarithmic = log && all.some((y) => y > 0);
-  const ticks = { tickformat: ".5~g", ticksuffix: " ", nticks: 6 };
+  const drawn = withUndone(lines).flatMap(({ points }) => points.map(({ y }) => y));
+  const logarithmic = log && drawn.some((y) => y > 0);
+  const ticks = { tickformat: `.${digitsFor(drawn)}~g`, ticksuffix: " ", nticks: 6 };
   const options = { type: logarithmic ? "log" : "linear", ...ticks, ...more };
   if (trim && all.length > FEW) {
     const sorted = (logarithmic ? all.filter((y) => y > 0).map(Math.log10) : all).sort(
@@ -127,7 +152,10 @@ export function yAxis(lines, { log, trim }, more = {}) {
     );
     const [low, high] = [0.05, 0.95].map((share) => sorted[Math.floor(share * sorted.length)]);
     const room = 0.2 * (high - low);
-    if (room > 0) options.range = [low - room, high + room];
+    if (room > 0) {
+      options.range = [low - room, high + room];
+      options.tickformat = `.${digitsFor(options.range.map((y) => (logarithmic ? 10 ** y : y)))}~g`;
+    }
   }
   return axis(options);
 }
@@ -144,19 +172,23 @@ function aimedAt({ all }, x, xPerPixel) {
   return near.reduce((best, point) => (distance(point) > distance(best) ? point : best));
 }
 
-/** A table of each line's point at `x`. */
+/** A table of the point at `x`, of each line that reaches there. */
 export function valuesAt(lines, x, xPerPixel) {
-  const shown = lines.filter(({ all }) => all.length);
+  const reach = 8 * xPerPixel;
+  const shown = withUndone(lines).filter(
+    ({ all }) => all[0]?.x - reach <= x && x <= all.at(-1).x + reach,
+  );
   if (!shown.length) return null;
   const smoothed = shown.some(({ trend }) => trend?.length);
   const timed = shown[0].all[0].time !== undefined;
+  const digits = digitsFor(shown.flatMap(({ points }) => points.map(({ y }) => y))) + 1;
   const row = (line) => {
     const point = aimedAt(line, x, xPerPixel);
     return h(
       "tr",
       h("th", swatch(line.source.colour), line.source.label),
-      h("td", h("strong", number(point.y, 5))),
-      smoothed && h("td", number(line.trend?.length ? nearest(line.trend, x).y : null, 5)),
+      h("td", h("strong", number(point.y, digits))),
+      smoothed && h("td", number(line.trend ? point.smoothed : null, digits)),
       h("td", count(point.step)),
       timed && h("td", moment(point.time)),
     );

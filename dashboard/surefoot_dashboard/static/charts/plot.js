@@ -42,6 +42,14 @@ export const axis = (options) => ({
   ...options,
 });
 
+/** With room for the digits of the vertical axes' ticks. */
+function marginFor(layout) {
+  const digits = Object.entries(layout)
+    .filter(([key]) => key.startsWith("yaxis"))
+    .map(([, { tickformat }]) => Number(tickformat?.match(/\d+/) ?? 0));
+  return { ...MARGIN, l: MARGIN.l + 7 * (Math.max(5, ...digits) - 5) };
+}
+
 /**
  * A chart that follows its element's size and the theme.
  *
@@ -55,6 +63,7 @@ export class Plot {
   #tip = h("div.tip", { hidden: true });
   #options;
   #range = null;
+  #margin = MARGIN;
   #dragging = false;
   #wanted = false;
 
@@ -84,10 +93,11 @@ export class Plot {
     const { traces, layout } = this.#options.build(this.#element.clientWidth);
     const first = !this.#canvas.layout;
     this.#range = layout.xaxis.range && [...layout.xaxis.range];
+    this.#margin = marginFor(layout);
     const whole = {
       width: this.#element.clientWidth,
       height: this.#element.clientHeight,
-      margin: { ...MARGIN },
+      margin: { ...this.#margin },
       paper_bgcolor: "rgba(0, 0, 0, 0)",
       plot_bgcolor: "rgba(0, 0, 0, 0)",
       font: {
@@ -143,8 +153,8 @@ export class Plot {
 
   #explain({ clientX, clientY }) {
     const box = this.#element.getBoundingClientRect();
-    const [left, width] = [clientX - box.left, box.width - MARGIN.l - MARGIN.r];
-    const share = (left - MARGIN.l) / width;
+    const [left, width] = [clientX - box.left, box.width - this.#margin.l - MARGIN.r];
+    const share = (left - this.#margin.l) / width;
     if (!this.#range || this.#dragging || share < -0.02 || share > 1.02)
       return this.#showTip(false);
     const [from, to] = this.#range;

@@ -1,9 +1,21 @@
 // A sweep's two charts: every trial's curve, and the result against a param.
 
-import { $, offer, render } from "../lib/dom.js";
+import { $, offer, render, say } from "../lib/dom.js";
 import { number } from "../lib/format.js";
-import { drawn } from "../lib/sweeps.js";
-import { brokenMarks, drawable, extent, toLine, traces, valuesAt, xAxis, yAxis } from "./lines.js";
+import { stringify } from "../lib/json.js";
+import { drawn, inTheRunning } from "../lib/sweeps.js";
+import { inUrl, keepInUrl, rangeInUrl } from "../lib/url.js";
+import {
+  brokenMarks,
+  caveats,
+  drawable,
+  extent,
+  toLine,
+  traces,
+  valuesAt,
+  xAxis,
+  yAxis,
+} from "./lines.js";
 import { axis, colour, Plot, plain } from "./plot.js";
 
 const MOST_CURVES = 60;
@@ -14,13 +26,14 @@ export class TrialCharts {
   #sweep;
   #ranked = [];
   #lines = [];
-  #zoom = null;
+  #zoom = rangeInUrl("steps");
   #log = $("#curves input");
   #param = $("#effect select");
   #curves = new Plot($("#curves .plot"), {
     build: (width) => this.#buildCurves(width),
     zoom: (range) => {
       this.#zoom = range;
+      keepInUrl({ steps: range });
       this.#curves.draw();
     },
     explain: (x, _, xPerPixel) => valuesAt(this.#lines.slice(0, MOST_EXPLAINED), x, xPerPixel),
@@ -28,7 +41,13 @@ export class TrialCharts {
   #effect = new Plot($("#effect .plot"), { build: () => this.#buildEffect() });
 
   constructor() {
-    for (const control of [this.#log, this.#param]) control.onchange = () => this.#draw();
+    this.#log.checked = inUrl("log");
+    for (const control of [this.#log, this.#param]) {
+      control.onchange = () => {
+        keepInUrl({ log: this.#log.checked, param: this.#param.value });
+        this.#draw();
+      };
+    }
   }
 
   async show(sweep, ranked, curves) {
@@ -44,7 +63,7 @@ export class TrialCharts {
         width: best ? 2.5 : 1.2,
         opacity: best ? 1 : 0.55,
       };
-      return toLine(source, byNumber.get(trial.number), "step", 0);
+      return toLine(source, byNumber.get(trial.number), "step");
     });
     $("#plots").hidden = !plotted.length;
     const titles = {
@@ -59,10 +78,12 @@ export class TrialCharts {
       this.#param,
       Object.keys(params).map((name) => [name, name]),
     );
+    if (Object.hasOwn(params, inUrl("param"))) this.#param.value = inUrl("param");
     await this.#draw();
   }
 
   #draw() {
+    say($("#curves [data-note]"), caveats(this.#lines, this.#log.checked));
     return Promise.all([this.#curves.draw(), this.#effect.draw()]);
   }
 
@@ -88,8 +109,8 @@ export class TrialCharts {
     const name = this.#param.value;
     const space = this.#sweep.spec.search.params[name];
     const trials = this.#ranked.filter(({ value }) => value !== null && drawable(value)).reverse();
-    const listed = Array.isArray(space) && space.map((choice) => JSON.stringify(choice));
-    const place = (value) => (listed ? listed.indexOf(JSON.stringify(value)) : value);
+    const listed = Array.isArray(space) && space.map((choice) => stringify(choice));
+    const place = (value) => (listed ? listed.indexOf(stringify(value)) : Number(value));
     const ticks = listed && {
       tickvals: [...space.keys()],
       ticktext: space.map((choice) => plain(drawn(choice).slice(0, 20))),
@@ -100,7 +121,9 @@ export class TrialCharts {
       x: trials.map(({ params }) => place(params[name])),
       y: trials.map(({ value }) => value),
       text: trials.map((t) =>
-        plain(`Trial ${t.number}: ${number(t.value)} at ${drawn(t.params[name]).slice(0, 60)}`),
+        plain(
+          `Trial ${t.number}${inTheRunning(t) ? "" : ` (${t.state})`}: ${number(t.value)} at ${drawn(t.params[name]).slice(0, 60)}`,
+        ),
       ),
       hoverinfo: "text",
       mode: "markers",
@@ -115,7 +138,7 @@ export class TrialCharts {
         tickangle: 0,
         ...ticks,
       }),
-      yaxis: yAxis([{ typical }], { log: this.#log.checked }),
+      yaxis: yAxis([{ typical, points: typical }], { log: this.#log.checked }),
     };
     return { traces: [trace], layout };
   }

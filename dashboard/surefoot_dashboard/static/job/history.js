@@ -1,4 +1,4 @@
-// What a job's events add up to: each worker's life, and what failures have cost.
+// What a job's events add up to: each worker's life.
 
 import { epoch } from "../lib/format.js";
 import { isActive } from "../lib/jobs.js";
@@ -11,7 +11,7 @@ const attemptOf = (worker) => Number(worker.split(".")[1] ?? 1);
  */
 export function retell(events) {
   const lanes = new Map();
-  const history = { checkpoints: [], failures: [], stops: [], recoveries: 0, redone: 0, lost: 0 };
+  const history = { checkpoints: [], failures: [], stops: [] };
   const close = (time, which = () => true) => {
     for (const lane of lanes.values()) if (which(lane)) lane.ended ??= Math.max(time, lane.started);
   };
@@ -21,11 +21,6 @@ export function retell(events) {
     const { kind, time, worker, data } = event;
     if (kind === "checkpoint") history.checkpoints.push(event);
     if (kind === "worker_lost") history.failures.push(event);
-    if (kind === "recovered") {
-      history.recoveries += 1;
-      history.redone += data.steps_redone ?? 0;
-      history.lost += data.seconds ?? 0;
-    }
     if (kind === "state" && data.previous === "running") history.stops.push(time);
     if (kind === "state" && !isActive(data)) close(time);
     if (!worker) continue;

@@ -1,9 +1,10 @@
 // The log: its last lines, then new ones as they come. The server does the searching.
 
 import { address, api, report } from "../lib/api.js";
-import { $, debounced, h, offer, say } from "../lib/dom.js";
+import { $, debounced, h, offerFilter, say } from "../lib/dom.js";
 import { epoch, moment, withoutColour } from "../lib/format.js";
 import { follow, Refresher } from "../lib/live.js";
+import { inUrl, keepInUrl } from "../lib/url.js";
 
 const PAGE = 500;
 const MOST_LINES = 5000;
@@ -20,11 +21,13 @@ export class Logs {
   #behind = false;
 
   constructor() {
-    $("#log-search").addEventListener(
-      "input",
-      debounced(() => this.#loader.now()),
-    );
-    $("#log-worker").addEventListener("change", () => this.#loader.now());
+    const filter = () => {
+      keepInUrl({ search: $("#log-search").value, worker: $("#log-worker").value });
+      this.#loader.now();
+    };
+    $("#log-search").value = inUrl("search") ?? "";
+    $("#log-search").addEventListener("input", debounced(filter));
+    $("#log-worker").addEventListener("change", filter);
     this.#following.addEventListener("change", () => this.#keepUp());
     this.#earlier.addEventListener("click", () => this.#loadEarlier().catch(report));
     this.#box.addEventListener("scroll", () => {
@@ -35,10 +38,9 @@ export class Logs {
 
   show(job, history) {
     const workers = new Set([...history.lanes, ...job.workers].map(({ id }) => id));
-    offer($("#log-worker"), [["", "All workers"], ...[...workers].map((id) => [id, id])]);
+    offerFilter($("#log-worker"), "All workers", workers, inUrl("worker"));
     if (this.#jobId) return;
     this.#jobId = job.id;
-    $("#log-download").href = address(`/jobs/${job.id}/export/logs.txt`);
     this.#loader.now();
   }
 
@@ -50,10 +52,8 @@ export class Logs {
   async #load() {
     this.#stream?.stop();
     if (!this.#jobId) return;
-    const query = {
-      search: $("#log-search").value || null,
-      worker: $("#log-worker").value || null,
-    };
+    const query = { search: inUrl("search"), worker: inUrl("worker") };
+    $("#log-download").href = address(`/jobs/${this.#jobId}/export/logs.txt`, query);
     const { items } = await api(`/jobs/${this.#jobId}/logs`, { query: { ...query, tail: PAGE } });
     if (!this.#jobId) return;
     [this.#query, this.#behind, this.#following.checked] = [query, false, true];

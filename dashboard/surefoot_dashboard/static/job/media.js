@@ -3,11 +3,15 @@
 import { address, api, report, request } from "../lib/api.js";
 import { $, h, on, render } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
-import { card, empty, minor } from "../lib/widgets.js";
+import { allInUrl, keepInUrl } from "../lib/url.js";
+import { badge, card, empty, minor } from "../lib/widgets.js";
 
 const MOST_SERIES = 60;
 
-const chosen = new Map(); // steps by name; without one, a series follows its last
+// Steps by name, each as STEP:NAME in the address. Without one, a series follows its last.
+const chosen = new Map(
+  allInUrl("media").map((pair) => [pair.slice(pair.indexOf(":") + 1), Number.parseInt(pair, 10)]),
+);
 const loaded = new Map(); // by name: the step and the content that were last fetched
 let shown = { job: null, series: [] };
 
@@ -66,7 +70,8 @@ function panel(series) {
   const image = () =>
     h("img", { src: address(itemRoute(), { name, step }), alt: `${name} at step ${step}` });
   const body = h("div.media", kind === "image" ? image() : fetched(name), slider);
-  const made = card(name, body, h("span.muted", `step ${count(step)}`));
+  const undone = shown.job.steps_redone > 0 && step > shown.job.step && badge("undone", "none");
+  const made = card(name, body, [h("span.muted", `step ${count(step)}`), undone]);
   made.dataset.key = `=${name}`;
   return made;
 }
@@ -101,3 +106,6 @@ on(document, "input", "[data-series]", ({ dataset, valueAsNumber }) => {
   else chosen.set(series.name, series.steps[valueAsNumber]);
   load(series).then(draw, report);
 });
+on(document, "change", "[data-series]", () =>
+  keepInUrl({ media: [...chosen].map(([name, step]) => `${step}:${name}`) }),
+);

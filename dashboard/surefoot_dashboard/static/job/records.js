@@ -1,9 +1,10 @@
 // A job's events, files and spec.
 
 import { address, api, request } from "../lib/api.js";
-import { $, h, offer, render } from "../lib/dom.js";
+import { $, h, offerFilter, render } from "../lib/dom.js";
 import { bytes, count, epoch, moment, param } from "../lib/format.js";
 import { flatten } from "../lib/jobs.js";
+import { inUrl } from "../lib/url.js";
 import { badge, card, empty, facts, minor, table, when } from "../lib/widgets.js";
 
 const TONES = new Map([
@@ -11,7 +12,10 @@ const TONES = new Map([
     kind,
     "failed",
   ]),
-  ...["drain", "warning", "partition", "params_unread", "advice"].map((kind) => [kind, "queued"]),
+  ...["drain", "rollback", "warning", "partition", "params_unread", "advice"].map((kind) => [
+    kind,
+    "queued",
+  ]),
   ...["worker_joined", "recovered", "storage_recovered", "partition_healed"].map((kind) => [
     kind,
     "succeeded",
@@ -24,7 +28,7 @@ const words = (kind) => kind.replaceAll("_", " ");
 export function showEvents(events, most) {
   const choice = $("#event-kind");
   const kinds = [...new Set(events.map(({ kind }) => kind))].sort();
-  offer(choice, [["", "All kinds"], ...kinds.map((kind) => [kind, words(kind)])]);
+  offerFilter(choice, "All kinds", kinds, inUrl("kind"), words);
   const matching = events.filter(({ kind }) => !choice.value || kind === choice.value);
   const columns = [
     { title: "Time", style: "muted", cell: ({ time }) => moment(epoch(time)) },
@@ -78,8 +82,7 @@ export async function showFiles(job) {
     },
     size,
   ];
-  const files = ({ name, files }) =>
-    Object.keys(files).map((path) => h("div", download(job, `checkpoints/${name}/${path}`, path)));
+  const zip = ({ name, step }) => download(job, `checkpoints/${name}`, `step-${step}.zip`);
   const checkpointColumns = [
     { title: "Step", style: "number", cell: ({ step }) => h("strong", count(step)) },
     {
@@ -90,7 +93,7 @@ export async function showFiles(job) {
       ],
     },
     { title: "Holds", style: "wide-only", cell: ({ objects }) => objects.join(", ") },
-    { title: "Files", style: "grow", cell: files },
+    { title: "File", style: "grow", cell: zip },
     size,
   ];
   const exported = (name, label) =>
@@ -142,6 +145,7 @@ export async function showFiles(job) {
         exported("metrics.csv", "Metrics as CSV"),
         exported("metrics.tfevents", "Metrics for TensorBoard"),
         exported("logs.txt", "The log"),
+        exported("spec.yaml", "The spec"),
       ),
       !Object.keys(job.latest).length &&
         h("span.muted", "The job has logged no metrics, so their exports have no points."),
@@ -159,7 +163,8 @@ export async function showSpec(job) {
   const params = flatten(job.spec.params).map(([name, value]) => [name, h("code", param(value))]);
   const again =
     document.body.dataset.role !== "viewer" &&
-    h("a.hint", { href: `/submit?like=${job.id}` }, "Submit one like it");
+    h("a", { href: `/submit?like=${job.id}` }, "Submit one like it");
+  const links = h("span.hint.buttons", download(job, "export/spec.yaml", "Download"), again);
   const details = facts([
     ["Submitted", time(job.created_at)],
     ["Started", time(job.started_at)],
@@ -170,7 +175,7 @@ export async function showSpec(job) {
   ]);
   render(
     $("#panel-spec"),
-    card("Spec", h("pre", { tabindex: 0 }, text), again),
+    card("Spec", h("pre", { tabindex: 0 }, text), links),
     h("div.stack", params.length > 0 && card("Params", facts(params)), card("Details", details)),
   );
 }

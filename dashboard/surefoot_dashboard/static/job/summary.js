@@ -16,7 +16,7 @@ import {
 } from "../lib/jobs.js";
 import { action, ask, card, figure, minor, when } from "../lib/widgets.js";
 
-export function showSummary(job, history) {
+export function showSummary(job) {
   document.title = `${job.name} (${job.state}) · Surefoot`;
   const sweep = job.sweep_id && [" · ", h("a", { href: `/sweeps/${job.sweep_id}` }, "in a sweep")];
   render(
@@ -29,10 +29,11 @@ export function showSummary(job, history) {
   const traceback = error && h("pre", { tabindex: 0 }, withoutColour(error));
   render($("#failure"), error ? card("Why it failed", traceback) : null);
   render($("#actions"), actions(job));
-  render($("#figures"), figures(job, history));
+  render($("#figures"), figures(job));
 }
 
-function figures(job, { recoveries, redone, lost }) {
+function figures(job) {
+  const { recoveries, steps_redone: redone, seconds_lost: lost, loss_name: loss } = job;
   const unsure = recoveries > 0 && job.spec.kind === "torchrun";
   const rate = latest(job, "sys/samples_per_second");
   const slow = job.workers.filter(isStraggler).map(({ id }) => id);
@@ -44,7 +45,11 @@ function figures(job, { recoveries, redone, lost }) {
       [count(job.workers.length), h("small", ` of ${wantedWorkers(job)} wanted`)],
       slow.length > 0 && minor(h("a.warn", { href: "#workers" }, `Straggling: ${slow.join(", ")}`)),
     ),
-    figure("Loss", number(latest(job, "loss")), minor("latest")),
+    figure(
+      "Loss",
+      number(latest(job, loss)),
+      minor("latest", loss && loss !== "loss" && ` ${loss}`),
+    ),
     figure(
       "Throughput",
       number(rate, 3),

@@ -1,12 +1,13 @@
 // A metric, the throughput and a lane for each worker, on one time axis.
 
 import { failureLines, isSystem } from "../charts/grid.js";
-import { brokenMarks, toLine, traces, valuesAt, xAxis, yAxis } from "../charts/lines.js";
+import { brokenMarks, caveats, toLine, traces, valuesAt, xAxis, yAxis } from "../charts/lines.js";
 import { axis, colour, Plot, plain } from "../charts/plot.js";
 import { now } from "../lib/api.js";
 import { $, h, offer, render, say } from "../lib/dom.js";
 import { count, epoch, moment } from "../lib/format.js";
 import { isActive, origin } from "../lib/jobs.js";
+import { inUrl, keepInUrl } from "../lib/url.js";
 
 const THROUGHPUT = "sys/samples_per_second";
 const MOST_LANES = 48;
@@ -25,7 +26,6 @@ export class Timeline {
   #area = $(".plot", this.#element);
   #charts;
   #plot;
-  #chosen = null;
   #scene = null;
 
   constructor(charts) {
@@ -42,7 +42,7 @@ export class Timeline {
       this.#area.focus();
     };
     this.#choice.onchange = () => {
-      this.#chosen = this.#choice.value;
+      keepInUrl({ timeline: this.#choice.value });
       charts.refresher.now();
     };
   }
@@ -57,7 +57,7 @@ export class Timeline {
       own.map((name) => [name, name]),
     );
     this.#choice.hidden = own.length < 2;
-    const metric = this.#chosen ?? own[0];
+    const metric = [inUrl("timeline"), job.loss_name].find((name) => own.includes(name)) ?? own[0];
     this.#choice.value = metric;
     const zoom = view.zoom.time;
     await curves.load(
@@ -65,17 +65,18 @@ export class Timeline {
       [metric, THROUGHPUT].filter((name) => names.includes(name)),
       "time",
       zoom,
+      view.smoothing,
     );
 
-    const panel = (name, label, tone, height, smoothing) => {
+    const panel = (name, label, tone, height, smooth) => {
       const curve = curves.get(job, name, "time", zoom);
       return curve
-        ? { label, height, line: toLine({ job, label, colour: tone }, curve, "time", smoothing) }
+        ? { label, height, line: toLine({ job, label, colour: tone }, curve, "time", smooth) }
         : [];
     };
     const panels = [
-      panel(metric, metric, "series-0", 190, view.smoothing),
-      panel(THROUGHPUT, "samples per second", "series-1", 84, 0),
+      panel(metric, metric, "series-0", 190, true),
+      panel(THROUGHPUT, "samples per second", "series-1", 84, false),
     ].flat();
     this.#scene = arrange(job, history, panels, zoom);
     this.#describe(zoom);
@@ -83,16 +84,21 @@ export class Timeline {
   }
 
   #describe(zoom) {
-    const { rows, height, omitted } = this.#scene;
+    const { rows, height, omitted, panels } = this.#scene;
     const kinds = new Set(rows.flatMap(({ events }) => events.map(({ kind }) => kind)));
     const entry = ([, { label, glyph, tone }]) =>
       h("li", h("span", { style: `color: var(--${tone})` }, glyph), label);
     render($(".key", this.#element), [...MARKS].filter(([kind]) => kinds.has(kind)).map(entry));
-    say(
-      $("[data-note]", this.#element),
+    const metric = panels.filter(({ label }) => label === this.#choice.value);
+    const notes = [
       omitted > 0 &&
         `${count(omitted)} earlier workers are not shown. Zoom in on their time to see them.`,
-    );
+      caveats(
+        metric.map(({ line }) => line),
+        this.#charts.view.log,
+      ),
+    ];
+    say($("[data-note]", this.#element), notes.filter(Boolean).join(" "));
     $("[data-reset]", this.#element).hidden = !zoom;
     this.#area.style.height = `${height + 36}px`;
   }
@@ -100,7 +106,7 @@ export class Timeline {
   #build(width) {
     const { panels, rows, range, laneDomain, rowHeight, start, end, history } = this.#scene;
     const { view } = this.#charts;
-    const breaks = history.stops.map((time) => time - start);
+    const stops = history.stops.map((time) => time - start);
     const broken = brokenMarks(
       panels.slice(0, 1).map(({ line }) => line),
       4,
@@ -158,7 +164,7 @@ export class Timeline {
           0.55,
         ),
         ...marks(rows, start, range, width),
-        ...panels.flatMap(({ line }, i) => traces(line, { yaxis: `y${i + 2}`, breaks })),
+        ...panels.flatMap(({ line }, i) => traces(line, { yaxis: `y${i + 2}`, stops })),
         ...broken.marks,
       ],
       layout,

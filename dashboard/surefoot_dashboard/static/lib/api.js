@@ -1,11 +1,12 @@
 // Calls to the REST API, and what the page says when they fail.
 
 import { $, say } from "./dom.js";
+import { parse } from "./json.js";
 
 const PATIENCE = 20_000;
 
 export class Unreachable extends Error {
-  message = "The server cannot be reached.";
+  message = "The server cannot be reached, so this may not have been done. Try again.";
 }
 
 /** A problem document. */
@@ -21,11 +22,6 @@ export function address(path, query = {}) {
     .flatMap(([key, values]) => [values].flat().map((value) => [key, value]))
     .filter(([, value]) => value !== null && value !== undefined);
   return `/api/v1${path}${pairs.length ? `?${new URLSearchParams(pairs)}` : ""}`;
-}
-
-export function lost() {
-  $("#offline").hidden = false;
-  return new Unreachable();
 }
 
 let skew = 0;
@@ -44,10 +40,10 @@ export async function request(path, { query, json, headers = {}, ...options } = 
     signal: options.body ? null : AbortSignal.timeout(PATIENCE), // an upload may take long
     ...options,
   }).catch((error) => {
-    throw error.name === "AbortError" ? error : lost();
+    throw error.name === "AbortError" ? error : new Unreachable();
   });
   const isProblem = response.headers.get("content-type")?.includes("problem+json");
-  if (response.status >= 500 && !isProblem) throw lost(); // a proxy, speaking for the server
+  if (response.status >= 500 && !isProblem) throw new Unreachable(); // a proxy's answer
   $("#offline").hidden = true;
   const ahead = (Date.parse(response.headers.get("date")) - Date.now()) / 1000;
   skew = Math.abs(ahead) > 5 ? ahead : 0; // the header is only good to a second or two
@@ -60,19 +56,28 @@ export async function request(path, { query, json, headers = {}, ...options } = 
 export async function api(path, options) {
   const response = await request(path, options);
   if (response.status === 204) return null;
-  return response.json().catch(() => {
-    throw lost();
-  });
+  return response
+    .text()
+    .then(parse)
+    .catch(() => {
+      throw new Unreachable();
+    });
 }
 
 let reporter = null;
 
-/** Shows an error at the top of the page, until `resolved` is called with the same source. */
+/**
+ * Shows an error at the top of the page, until `resolved` is called with the same source. A source
+ * is something that tries again by itself, which is what the banner promises.
+ */
 export function report(error, source = null) {
-  if (error instanceof Unreachable) return; // the banner says so
+  if (error instanceof Unreachable && source) {
+    $("#offline").hidden = false;
+    return;
+  }
   reporter = source;
   say($("#problem"), error.message);
-  if (!(error instanceof Refused)) console.error(error);
+  if (!(error instanceof Refused || error instanceof Unreachable)) console.error(error);
 }
 
 export function resolved(source = null) {

@@ -89,6 +89,13 @@ export function offer(select, choices) {
   );
 }
 
+/** Fills a <select> that filters by one of `values`. The chosen one need not be among them yet. */
+export function offerFilter(select, all, values, chosen, label = String) {
+  const offered = new Set([...values, ...(chosen ? [chosen] : [])]);
+  offer(select, [["", all], ...[...offered].map((value) => [value, label(value)])]);
+  if (select.value !== (chosen ?? "")) select.value = chosen ?? "";
+}
+
 export function debounced(action) {
   let timer;
   return () => {

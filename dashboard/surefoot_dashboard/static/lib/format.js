@@ -1,6 +1,7 @@
 // Numbers and times, for people.
 
 import { now } from "./api.js";
+import { stringify } from "./json.js";
 
 export const NONE = "–";
 
@@ -9,13 +10,23 @@ export const count = (value) => Math.round(value).toLocaleString("en-US");
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 /** A metric's value, which the API sends as a string when it is not finite. */
-export function number(value, digits = 4) {
+export function number(value, digits = 5) {
   if (value === null || value === undefined) return NONE;
   const size = Math.abs(Number(value));
   if (!Number.isFinite(size)) return String(value).replace("Infinity", "∞");
   const rounded = Number(Number(value).toPrecision(digits));
   if (size >= 1e9 || (size > 0 && size < 1e-3)) return rounded.toExponential();
-  return size >= 1000 ? count(Number(value)) : String(rounded);
+  if (size >= 10 ** digits) return count(Number(value));
+  return rounded.toLocaleString("en-US", { maximumSignificantDigits: digits });
+}
+
+/** `number`, with as many digits as it takes to tell these values apart. */
+export function numberAmong(values) {
+  const distinct = [...new Set(values.filter(Number.isFinite))];
+  let digits = 5;
+  while (digits < 17 && new Set(distinct.map((it) => number(it, digits))).size < distinct.length)
+    digits++;
+  return (value) => number(value, digits);
 }
 
 export const percent = (share) => `${Math.round(100 * share)}%`;
@@ -64,10 +75,11 @@ export function ago(seconds) {
   return age < 60 ? "just now" : `${units(Math.round(age), 1)} ago`;
 }
 
-/** Any JSON value, such as a param's. */
+/** Any JSON value, such as a param's. Text has quotes where it could pass for something else. */
 export function param(value) {
   if (value === undefined) return NONE;
-  return typeof value === "string" ? value : JSON.stringify(value);
+  const bare = typeof value === "string" && !/^([-\d\s"[{]|(true|false|null)?$)|\s$/.test(value);
+  return bare ? value : stringify(value);
 }
 
 const COLOUR_CODES = new RegExp(`${String.fromCharCode(27)}\\[[0-9;?]*[A-Za-z]`, "g");

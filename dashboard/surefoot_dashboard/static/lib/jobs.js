@@ -34,19 +34,11 @@ export function wantedWorkers({ spec }) {
   return min === max ? count(min) : `${count(min)}–${count(max)}`;
 }
 
-/** At the present pace, or at the job's average until that is known. */
-export function secondsLeft(job) {
-  if (job.state !== "running" || !job.total_steps || !job.step) return null;
-  const present = latest(job, "sys/step_seconds");
-  const pace = present > 0 ? present : job.seconds_run / job.step;
-  return Math.max(0, job.total_steps - job.step) * pace;
-}
-
 export const steps = (job) =>
   count(job.step) + (job.total_steps ? ` / ${count(job.total_steps)}` : "");
 
 export function progress(job) {
-  const left = secondsLeft(job);
+  const left = job.seconds_left;
   return [
     job.total_steps ? bar(job.step / job.total_steps, job.state) : null,
     left === null ? null : minor(`${duration(Math.ceil(left))} left`),

@@ -1,6 +1,7 @@
 // Keeping a page up to date. A hidden tab asks for nothing, and catches up when it is shown.
 
-import { lost, passing, report, request, resolved } from "./api.js";
+import { passing, report, request, resolved, Unreachable } from "./api.js";
+import { parse } from "./json.js";
 
 const RETRY = 1500;
 const SILENCE = 25_000; // the server pings an idle stream every 15 s
@@ -71,7 +72,10 @@ export function follow(jobId, query, handlers, cursor = "0-0-0") {
     let watchdog;
     const heard = () => {
       clearTimeout(watchdog);
-      watchdog = setTimeout(() => own.abort(lost()), SILENCE);
+      watchdog = setTimeout(() => {
+        report(new Unreachable(), stopped);
+        own.abort();
+      }, SILENCE);
     };
     try {
       heard();
@@ -82,7 +86,7 @@ export function follow(jobId, query, handlers, cursor = "0-0-0") {
         if (own.signal.aborted) break;
         cursor = id;
         if (event === "end") wait = AFTER_THE_END;
-        else handlers[event]?.(JSON.parse(data));
+        else handlers[event]?.(parse(data));
       }
     } catch (error) {
       if (!own.signal.aborted) {

@@ -16,8 +16,16 @@ export function trialProgress(sweep) {
   ];
 }
 
+/** Whether its value counts: one that crashed or was cancelled may only look good. */
+export const inTheRunning = ({ state, value }) =>
+  typeof value === "number" && !["failed", "cancelled"].includes(state);
+
 export const aim = ({ spec }) =>
   `${spec.search.goal === "maximize" ? "highest" : "lowest"} ${spec.search.metric}`;
+
+/** Says so if the best trial is not one that has succeeded. */
+export const bestSoFar = ({ best }) =>
+  best && best.state !== "succeeded" && `, of a trial that is ${best.state}`;
 
 /** A drawn value has seventeen digits, of which a few matter. */
 export const drawn = (value) =>

@@ -1,6 +1,6 @@
 // The pieces that several pages show.
 
-import { $, h, on, say } from "./dom.js";
+import { $, h, say } from "./dom.js";
 import { ago, epoch, moment, NONE } from "./format.js";
 
 export const badge = (label, tone = label) => h("span.badge", { "data-tone": tone }, label);
@@ -56,22 +56,6 @@ export function table(columns, rows, { key, sorted = "", stacks = false } = {}) 
     );
   const head = h("thead", h("tr", shown.map(heading)));
   return h("div.scroll", h(stacks ? "table.stacks" : "table", head, h("tbody", rows.map(line))));
-}
-
-/** Buttons that turn a list's pages. `cursors` has one for each page after the first. */
-export function pager(cursors, next) {
-  const turn = (label, to, able) =>
-    h("button", { type: "button", "data-turn": to, disabled: !able }, label);
-  if (!next && !cursors.length) return null;
-  return [turn("Previous", "back", cursors.length), turn("Next", next ?? "", next)];
-}
-
-export function handlePager(root, cursors, turned) {
-  on(root, "click", "[data-turn]", ({ dataset: { turn } }) => {
-    if (turn === "back") cursors.pop();
-    else if (cursors.at(-1) !== turn) cursors.push(turn);
-    turned();
-  });
 }
 
 export const facts = (pairs) =>

@@ -57,6 +57,7 @@ const workerColumns = [
     cell: (w) => [jobLink(w.job_id, w.job_name), minor(`${w.id} · ${w.owner}`)],
   },
   { title: "State", cell: (w) => badge(w.state) },
+  { title: "CPUs held", style: "number", cell: (w) => number(w.cpus) },
   {
     title: "CPU use",
     style: "number",
@@ -95,7 +96,7 @@ function nodeCard(node) {
   return element;
 }
 
-function queue(waiting) {
+function queue(title, waiting, aside) {
   const columns = [
     { title: "Job", cell: (job) => [jobLink(job.job_id, job.name), minor(job.owner)] },
     { title: "Priority", style: "number", cell: (job) => count(job.priority) },
@@ -106,14 +107,11 @@ function queue(waiting) {
     key: (job) => job.job_id,
     stacks: true,
   });
-  const order =
-    waiting.length > MOST_WAITING
-      ? `The next ${MOST_WAITING} to start`
-      : "The next to start comes first";
+  const shown = waiting.length > MOST_WAITING ? `The first ${MOST_WAITING}` : aside;
   return card(
-    "Queue",
+    title,
     waiting.length ? rows : h("p.prose.muted", "No job is waiting."),
-    waiting.length > 1 && h("span.muted", order),
+    shown && h("span.muted", shown),
   );
 }
 
@@ -133,6 +131,8 @@ function pending(demand) {
 function show(view) {
   const age = now() - epoch(view.time);
   const stale = `The controller last saw the cluster ${duration(age)} ago, so this may be out of date. The server's log says why.`;
+  const next = view.waiting.filter(({ can_start }) => can_start);
+  const never = view.waiting.filter(({ can_start }) => !can_start);
   render(
     $("#cluster"),
     age > STALE_SECONDS && h("p.notice.bad", { "data-key": "stale" }, stale),
@@ -140,7 +140,9 @@ function show(view) {
     view.nodes.length
       ? h("div.columns", view.nodes.map(nodeCard))
       : empty("No nodes", h("p", "Ray reports no live node.")),
-    queue(view.waiting),
+    (next.length > 0 || !never.length) &&
+      queue("Queue", next, next.length > 1 && "The next to start comes first"),
+    never.length > 0 && queue("Can never start", never),
     view.demand.length > 0 && pending(view.demand),
   );
 }

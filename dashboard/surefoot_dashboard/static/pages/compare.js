@@ -1,19 +1,22 @@
-// Several jobs' curves on one chart, with what differs between their specs.
+// Several jobs' curves on one chart, with what differs between their specs and code.
 
 import { Charts, isSystem, ordered } from "../charts/grid.js";
 import { plotly } from "../charts/plot.js";
 import { api } from "../lib/api.js";
 import { $, debounced, h, on, render } from "../lib/dom.js";
-import { number, param } from "../lib/format.js";
-import { compareLink, flatten, latest, MOST_COMPARED, stateBadge, steps } from "../lib/jobs.js";
+import { counted, numberAmong, param } from "../lib/format.js";
+import { flatten, latest, MOST_COMPARED, mayChange, stateBadge, steps } from "../lib/jobs.js";
+import { stringify } from "../lib/json.js";
 import { Refresher } from "../lib/live.js";
+import { allInUrl, keepInUrl } from "../lib/url.js";
 import { badge, empty, jobLink, minor, swatch, table } from "../lib/widgets.js";
 
 const COLOURS = 10;
 const MOST_METRICS = 4;
+const MOST_FILES = 5;
 
 const charts = new Charts();
-const entries = []; // {id, slot, job, hidden, refusal}; a job keeps its slot, and so its colour
+const entries = []; // {id, slot, job, code, hidden, refusal}; a job keeps its slot and its colour
 const search = $("#picker input");
 const choices = $("#picker .choices");
 
@@ -21,7 +24,12 @@ function add(id) {
   if (entries.length >= MOST_COMPARED || entries.some((entry) => entry.id === id)) return;
   let slot = 0;
   while (entries.some((entry) => entry.slot === slot)) slot++;
-  entries.push({ id, slot, colour: `series-${slot % COLOURS}` });
+  entries.push({
+    id,
+    slot,
+    colour: `series-${slot % COLOURS}`,
+    hidden: allInUrl("hide").includes(id),
+  });
 }
 
 /** Params under their own names, then the rest of the spec. */
@@ -30,23 +38,46 @@ function settings({ spec }) {
   return new Map([...flatten(params), ...flatten(rest, "spec.")]);
 }
 
-function differences(jobs) {
-  const all = new Map(jobs.map((job) => [job, settings(job)]));
-  const names = new Set([...all.values()].flatMap((found) => [...found.keys()]));
-  const values = (name) => new Set(jobs.map((job) => JSON.stringify(all.get(job).get(name))));
-  const cell = (name, job) => {
-    const text = param(all.get(job).get(name));
+/** A column for each key whose value differs. `valuesOf(entry)` gives a map. */
+function differences(found, valuesOf, show) {
+  const all = new Map(found.map((entry) => [entry, valuesOf(entry)]));
+  const names = new Set([...all.values()].flatMap((values) => [...values.keys()]));
+  const values = (name) => new Set(found.map((entry) => stringify(all.get(entry).get(name))));
+  const cell = (name, entry) => {
+    const text = show(all.get(entry).get(name));
     return h("code.value", { title: text }, text);
   };
   return [...names]
     .filter((name) => values(name).size > 1)
-    .map((name) => ({ title: name, style: "param", cell: ({ job }) => cell(name, job) }));
+    .map((name) => ({ title: name, style: "param", cell: (entry) => cell(name, entry) }));
+}
+
+function summary(jobs, inSpecs, inCode) {
+  if (jobs.length < 2) return "Add another job to see how they differ.";
+  const masked = jobs.some((job) => !mayChange(job) && Object.keys(job.spec.env).length);
+  const files = inCode?.length;
+  return [
+    inSpecs.length || files ? "Shaded columns are what differs." : "These jobs have the same spec.",
+    masked && "Values under env are hidden from you, and may differ.",
+    !inCode && "Their code has not been compared.",
+    files === 0 && "Their code is the same.",
+    files > 0 && `Their code differs, in ${counted(files, "file")}.`,
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 function show() {
   const found = entries.filter(({ job }) => job);
   const jobs = found.map(({ job }) => job);
-  const differing = differences(jobs);
+  const inSpecs = differences(found, ({ job }) => settings(job), param);
+  const inCode = found.every(({ code }) => code)
+    ? differences(
+        found,
+        ({ code }) => code,
+        (fingerprint) => fingerprint ?? "absent",
+      )
+    : null;
   const metrics = ordered(jobs.flatMap((job) => Object.keys(job.latest))).filter(
     (name) => !isSystem(name),
   );
@@ -77,20 +108,14 @@ function show() {
       ],
     },
     { title: "State", cell: ({ job }) => [stateBadge(job), minor(steps(job))] },
-    ...differing,
-    ...metrics.slice(0, MOST_METRICS).map((name) => ({
-      title: name,
-      style: "number",
-      cell: ({ job }) => number(latest(job, name)),
-    })),
+    ...inSpecs,
+    ...(inCode ?? []).slice(0, MOST_FILES),
+    ...metrics.slice(0, MOST_METRICS).map((name) => {
+      const shown = numberAmong(jobs.map((job) => latest(job, name)));
+      return { title: name, style: "number", cell: ({ job }) => shown(latest(job, name)) };
+    }),
     { title: "", style: "number", cell: remove },
   ];
-  const note =
-    jobs.length < 2
-      ? "Add another job to see how they differ."
-      : differing.length
-        ? "Shaded columns are what differs between the specs."
-        : "These jobs have the same spec.";
   render(
     $("#compared"),
     entries
@@ -100,7 +125,7 @@ function show() {
       h(
         "div.card",
         table(columns, found, { key: ({ id }) => id }),
-        h("footer", h("span.muted", note)),
+        h("footer", h("span.muted", summary(jobs, inSpecs, inCode))),
       ),
     !entries.length &&
       empty(
@@ -127,25 +152,47 @@ function show() {
     }));
 }
 
+async function open(entry) {
+  try {
+    entry.job = await api(`/jobs/${encodeURIComponent(entry.id)}`);
+    code.now();
+  } catch (error) {
+    if (![404, 409].includes(error.status)) throw error;
+    entry.refusal = error.message;
+  }
+}
+
+async function update(known) {
+  if (!known.length) return;
+  const { items } = await api("/jobs", { query: { id: known.map(({ job }) => job.id) } });
+  for (const entry of known) {
+    const { id, name } = entry.job;
+    entry.job = items.find((job) => job.id === id);
+    if (!entry.job) entry.refusal = `${name} (${id}) has been deleted.`;
+  }
+}
+
 const loader = new Refresher(async () => {
-  const first = entries.some(({ job, refusal }) => !job && !refusal);
-  const load = async (entry) => {
-    try {
-      entry.job = await api(`/jobs/${encodeURIComponent(entry.job?.id ?? entry.id)}`);
-    } catch (error) {
-      if (![404, 409].includes(error.status)) throw error;
-      Object.assign(entry, { job: null, refusal: error.message });
-    }
-  };
-  await Promise.all(
-    entries.filter(({ job, refusal }) => !refusal && job?.state !== "succeeded").map(load),
-  );
+  const added = entries.filter(({ job, refusal }) => !job && !refusal);
+  await Promise.all([update(entries.filter(({ job }) => job)), ...added.map(open)]);
   show();
-  charts.refresher[first ? "now" : "soon"]();
+  charts.refresher[added.length ? "now" : "soon"]();
 }, 2);
 
+// Apart from the rest, as it needs the storage.
+const code = new Refresher(async () => {
+  for (const entry of entries.filter(({ job, code }) => job && !code)) {
+    const listed = await api(`/jobs/${entry.job?.id ?? entry.id}/code`).catch((error) => {
+      if (error.status !== 404) throw error;
+    });
+    entry.code = listed && new Map(listed.items.map((file) => [file.path, file.fingerprint]));
+  }
+  show();
+});
+
 function changed() {
-  history.replaceState(null, "", compareLink(entries.map(({ id }) => id)));
+  const ids = (some) => some.map(({ id }) => id);
+  keepInUrl({ job: ids(entries), hide: ids(entries.filter(({ hidden }) => hidden)) });
   show();
   charts.refresher.now();
   loader.now();
@@ -196,6 +243,6 @@ on($("#compared"), "change", "[type=checkbox]", ({ value, checked }) => {
   changed();
 });
 
-new URLSearchParams(location.search).getAll("job").forEach(add);
+allInUrl("job").forEach(add);
 loader.now();
 plotly();

@@ -14,6 +14,7 @@ import { api } from "../lib/api.js";
 import { $, on } from "../lib/dom.js";
 import { origin } from "../lib/jobs.js";
 import { follow, Refresher } from "../lib/live.js";
+import { keepInUrl } from "../lib/url.js";
 
 const EVENTS_PER_PAGE = 200;
 
@@ -37,7 +38,7 @@ const spec = fetching("spec", showSpec);
 
 /** With `opened`, the user has just come to the tab. */
 function show(opened = false) {
-  showSummary(job, story);
+  showSummary(job);
   const name = openTab().dataset.tab;
   if (name === "metrics") {
     charts.sources = [{ job, label: job.name, colour: "series-0" }];
@@ -77,7 +78,10 @@ on(document, "click", "[data-more]", () => {
   eventsShown += 5 * EVENTS_PER_PAGE;
   show();
 });
-$("#event-kind").addEventListener("change", () => show());
+$("#event-kind").addEventListener("change", ({ target }) => {
+  keepInUrl({ kind: target.value });
+  show();
+});
 addEventListener("hashchange", switchTab);
 handleActions(
   () => job,
@@ -92,7 +96,8 @@ const reteller = new Refresher(() => {
 
 new Refresher(async () => {
   job = await api(`/jobs/${encodeURIComponent($("main").dataset.reference)}`);
-  history.replaceState(null, "", `/jobs/${job.id}${location.hash}`); // a name may come to be shared
+  // A name may come to be shared.
+  history.replaceState(null, "", `/jobs/${job.id}${location.search}${location.hash}`);
   $("#content").hidden = false;
   switchTab();
   const handlers = {

@@ -1,7 +1,7 @@
-// The list of jobs. Its filters and order are in the address, so that a view can be shared.
+// The list of jobs.
 
 import { api } from "../lib/api.js";
-import { $, debounced, h, on, render } from "../lib/dom.js";
+import { $, debounced, h, offerFilter, on, render } from "../lib/dom.js";
 import { count, duration, number } from "../lib/format.js";
 import {
   compareLink,
@@ -14,30 +14,31 @@ import {
   wantedWorkers,
 } from "../lib/jobs.js";
 import { Refresher } from "../lib/live.js";
-import { empty, handlePager, jobLink, minor, pager, table, when } from "../lib/widgets.js";
+import { Pager } from "../lib/pager.js";
+import { allInUrl, inUrl, keepInUrl } from "../lib/url.js";
+import { empty, jobLink, minor, table, when } from "../lib/widgets.js";
 
-const PAGE = 50;
+const NEWEST_FIRST = "-created_at";
 
-const asked = new URLSearchParams(location.search);
+const { caller } = document.body.dataset;
 const input = (name) => $(`#filters [name=${name}]`);
 const states = [...document.querySelectorAll("[name=state]")];
-const ticked = new Set();
-let sort = asked.get("sort") ?? "-created_at";
-const cursors = [];
+const ticked = new Set(allInUrl("tick").slice(0, MOST_COMPARED));
+const pager = new Pager($("#jobs"), () => list.now());
 let page;
-
-input("search").value = asked.get("search") ?? "";
-input("mine").checked = asked.has("mine");
-(states.find(({ value }) => value === asked.get("state")) ?? states[0]).checked = true;
 
 function filters() {
   const state = states.find(({ checked }) => checked).value;
-  const all = {
-    search: input("search").value.trim(),
-    state: state !== "all" && state,
-    mine: input("mine").checked,
+  return {
+    search: input("search").value.trim() || null,
+    state: state === "all" ? null : state,
+    owner: input("owner").value || null,
   };
-  return Object.fromEntries(Object.entries(all).filter(([, value]) => value));
+}
+
+function sorted() {
+  const known = columns.some(({ sort }) => sort && [sort, `-${sort}`].includes(inUrl("sort")));
+  return known ? inUrl("sort") : NEWEST_FIRST;
 }
 
 const tick = (job) =>
@@ -68,7 +69,7 @@ const columns = [
     style: "number",
     cell: (job) => (isFinished(job) ? null : `${job.workers.length} of ${wantedWorkers(job)}`),
   },
-  { title: "Loss", style: "number", cell: (job) => number(latest(job, "loss")) },
+  { title: "Loss", style: "number", cell: (job) => number(latest(job, job.loss_name)) },
   {
     title: "Priority",
     sort: "priority",
@@ -91,8 +92,8 @@ const columns = [
 ];
 
 function nothing() {
-  if (Object.keys(filters()).length)
-    return empty("No job matches", h("p", "Try another search or state."));
+  if (Object.values(filters()).some(Boolean))
+    return empty("No job matches", h("p", "Try another search, state or owner."));
   return empty(
     "No jobs yet",
     h(
@@ -104,56 +105,70 @@ function nothing() {
 }
 
 function show() {
-  const first = cursors.length * PAGE;
+  const { first, items, total } = page;
   const footer = h(
     "footer",
-    h(
-      "span.muted",
-      `${count(first + 1)}–${count(first + page.items.length)} of ${count(page.total)}`,
-    ),
-    pager(cursors, page.next),
+    h("span.muted", `${count(first + 1)}–${count(first + items.length)} of ${count(total)}`),
+    pager.buttons(page),
   );
-  const rows = table(columns, page.items, { key: ({ id }) => id, sorted: sort, stacks: true });
-  render($("#jobs"), page.items.length ? h("div.card", rows, footer) : nothing());
+  const rows = table(columns, items, { key: ({ id }) => id, sorted: sorted(), stacks: true });
+  render($("#jobs"), items.length ? h("div.card", rows, footer) : nothing());
   $("#compare").disabled = !ticked.size;
+  $("#untick").hidden = !ticked.size;
   render($("#compare"), ticked.size ? `Compare ${ticked.size}` : "Compare");
 }
 
-const list = new Refresher(async () => {
-  const { search, state, mine } = filters();
-  const query = {
-    search,
-    state: state === "running" ? ["starting", "running"] : state,
-    owner: mine && document.body.dataset.caller,
-    sort,
-    limit: PAGE,
-    cursor: cursors.at(-1),
-  };
-  page = await api("/jobs", { query });
-  if (page.items.length || !cursors.length) return show();
-  cursors.pop(); // this page's jobs have gone
-  list.now();
-}, 2);
-
-function startOver() {
-  cursors.length = 0;
-  const query = String(
-    new URLSearchParams({ ...filters(), ...(sort !== "-created_at" && { sort }) }),
-  );
-  history.replaceState(null, "", query ? `?${query}` : "/");
-  list.now();
+function showOwners(owners) {
+  offerFilter(input("owner"), "All owners", new Set([caller, ...owners]), inUrl("owner"));
+  input("mine").checked = input("owner").value === caller;
 }
 
-input("search").addEventListener("input", debounced(startOver));
-on($("#filters"), "change", "[name=state], [name=mine]", startOver);
-on($("#jobs"), "click", "[data-sort]", ({ dataset }) => {
-  sort = dataset.sort;
-  startOver();
-});
-handlePager($("#jobs"), cursors, () => list.now());
-on($("#jobs"), "change", "[type=checkbox]", ({ checked, value }) => {
-  ticked[checked ? "add" : "delete"](value);
+async function untickDeleted() {
+  const asked = [...ticked];
+  if (!asked.length) return;
+  const { items } = await api("/jobs", { query: { id: asked } });
+  const deleted = asked.filter((id) => !items.some((job) => job.id === id));
+  if (deleted.length) setTicks(deleted, false);
+}
+
+function setTicks(ids, checked) {
+  for (const id of ids) ticked[checked ? "add" : "delete"](id);
+  keepInUrl({ tick: [...ticked] });
+  if (page) show();
+}
+
+const list = new Refresher(async () => {
+  const { state, ...rest } = filters();
+  const states = state === "running" ? ["starting", "running"] : state;
+  const query = { ...rest, state: states, sort: sorted(), ...pager.query };
+  const [found] = await Promise.all([api("/jobs", { query }), untickDeleted()]);
+  if (query.offset !== pager.query.offset || pager.overshot(found)) return;
+  page = { ...found, first: query.offset };
   show();
+}, 2);
+
+function filter() {
+  keepInUrl(filters());
+  input("mine").checked = input("owner").value === caller;
+  pager.turnTo(1);
+}
+
+input("search").addEventListener("input", debounced(filter));
+input("mine").addEventListener("change", ({ target }) => {
+  input("owner").value = target.checked ? caller : "";
+  filter();
 });
+on($("#filters"), "change", "[name=state], [name=owner]", filter);
+on($("#jobs"), "click", "[data-sort]", ({ dataset: { sort } }) => {
+  keepInUrl({ sort: sort !== NEWEST_FIRST && sort });
+  pager.turnTo(1);
+});
+on($("#jobs"), "change", "[type=checkbox]", ({ checked, value }) => setTicks([value], checked));
+$("#untick").addEventListener("click", () => setTicks([...ticked], false));
 $("#compare").addEventListener("click", () => location.assign(compareLink([...ticked])));
+
+input("search").value = inUrl("search") ?? "";
+(states.find(({ value }) => value === inUrl("state")) ?? states[0]).checked = true;
+showOwners([]);
 list.now();
+new Refresher(async () => showOwners((await api("/owners")).items), 30).now();

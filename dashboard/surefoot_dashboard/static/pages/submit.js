@@ -1,7 +1,7 @@
 // The form for a job or a sweep. The server checks it, and each error shows beside its cause.
 
 import { specText } from "../job/records.js";
-import { api, report } from "../lib/api.js";
+import { api, Refused, report } from "../lib/api.js";
 import { $, h, on, render } from "../lib/dom.js";
 
 const JOB = `entrypoint: train.py
@@ -12,6 +12,7 @@ params:
 const SWEEP = `entrypoint: train.py
 search:
   metric: loss
+  goal: minimize
   trials: 12
   params:
     lr: {min: 1e-5, max: 0.1, log: true}
@@ -20,6 +21,7 @@ search:
 const form = $("#submit");
 const spec = $("#spec");
 const asked = new URLSearchParams(location.search);
+const DRAFT = `spec${location.search}`; // {text, sent}, which outlasts Back and signing in again
 let badLines = [];
 let attempt; // stays the same until the form changes, so sending it twice makes one job
 
@@ -33,21 +35,6 @@ function edited() {
   spec.rows = Math.max(10, lines.length + 1);
 }
 
-/** The line that an error is about, counted from 0: the one it names, or where its key is. */
-function lineOf({ field = "", message }) {
-  const named = message.match(/\bline (\d+)/);
-  if (named) return named[1] - 1;
-  const lines = spec.value.split("\n");
-  let found = -1;
-  for (const [depth, key] of field.split(".").entries()) {
-    const keysOf = (line) => [...line.matchAll(/([^\s{,:"']+)["']?\s*:/g)].map((match) => match[1]);
-    const places = [...lines.keys()].filter((i) => i >= found && keysOf(lines[i]).includes(key));
-    if (!places.length) break;
-    found = (depth ? null : places.find((i) => /^\S/.test(lines[i]))) ?? places[0];
-  }
-  return found;
-}
-
 function selectLine(index) {
   const lines = spec.value.split("\n");
   const start = lines.slice(0, index).reduce((sum, line) => sum + line.length + 1, 0);
@@ -56,6 +43,7 @@ function selectLine(index) {
 }
 
 function showErrors(found) {
+  const lineOf = ({ line = 0 }) => line - 1;
   const errors = found.toSorted((a, b) => lineOf(a) - lineOf(b));
   const place = ({ field }) =>
     field ? (["code", "secrets"].includes(field) ? field : "spec") : "other";
@@ -79,13 +67,38 @@ function addSecret() {
   $("#secrets > :last-child input").focus();
 }
 
+/** A browser reads a chosen file only as it was then, and calls anything else a network error. */
+async function chosenFile() {
+  const [file] = form.elements.code.files;
+  try {
+    await file.slice(0, 1).arrayBuffer();
+    return file;
+  } catch {
+    form.elements.code.value = "";
+    const message = `${file.name} has changed on disk since it was chosen. Choose it again.`;
+    throw new Refused({ status: 422, errors: [{ field: "code", message }] });
+  }
+}
+
+function keepDraft(sent = false) {
+  sessionStorage.setItem(DRAFT, JSON.stringify({ text: spec.value, sent }));
+}
+
+async function firstSpec() {
+  const draft = JSON.parse(sessionStorage.getItem(DRAFT));
+  const cameBack = performance.getEntriesByType("navigation")[0].type !== "navigate";
+  if (draft && (cameBack || !draft.sent)) return draft.text;
+  if (asked.has("like")) return specText(asked.get("like")).catch((error) => report(error) ?? JOB);
+  return asked.has("sweep") ? SWEEP : JOB;
+}
+
 async function send() {
   const secrets = [...$("#secrets").children]
     .map((row) => [...row.querySelectorAll("input")].map(({ value }) => value))
     .filter(([name]) => name);
   const body = new FormData();
   body.set("spec", new Blob([spec.value]), "job.yaml"); // as text, its line ends would be rewritten
-  body.set("code", form.elements.code.files[0]);
+  body.set("code", await chosenFile());
   body.set("secrets", JSON.stringify(Object.fromEntries(secrets)));
   const post = async (path) => {
     const { id } = await api(path, {
@@ -93,6 +106,7 @@ async function send() {
       body,
       headers: { "Idempotency-Key": attempt },
     });
+    keepDraft(true);
     location.assign(`${path}/${id}`);
   };
   // Only the server reads YAML, so a wrong guess is put right by its refusal.
@@ -121,6 +135,7 @@ form.addEventListener("submit", async (event) => {
   button.disabled = false;
 });
 form.addEventListener("input", edited);
+spec.addEventListener("input", () => keepDraft());
 form.elements.code.addEventListener("change", ({ target }) => {
   const name = target.files[0]?.name;
   if (/^[\w.-]+\.py$/.test(name))
@@ -129,9 +144,7 @@ form.elements.code.addEventListener("change", ({ target }) => {
 on(form, "click", "[data-line]", ({ dataset }) => selectLine(Number(dataset.line)));
 $("#add-secret").addEventListener("click", addSecret);
 
-spec.value ||= asked.has("sweep") ? SWEEP : JOB;
 edited();
-if (asked.has("like")) {
-  spec.value = await specText(asked.get("like")).catch((error) => report(error) ?? JOB);
-  edited();
-}
+const first = await firstSpec();
+spec.value ||= first; // unless something was typed meanwhile
+edited();

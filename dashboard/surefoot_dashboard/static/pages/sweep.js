@@ -4,10 +4,11 @@ import { plotly } from "../charts/plot.js";
 import { TrialCharts } from "../charts/trials.js";
 import { api, report, resolved } from "../lib/api.js";
 import { $, h, on, render } from "../lib/dom.js";
-import { count, number, param } from "../lib/format.js";
+import { count, number, numberAmong, param } from "../lib/format.js";
 import { compareLink, mayChange } from "../lib/jobs.js";
+import { stringify } from "../lib/json.js";
 import { Refresher } from "../lib/live.js";
-import { aim, drawn, trialProgress, trialsOver } from "../lib/sweeps.js";
+import { aim, bestSoFar, drawn, inTheRunning, trialProgress, trialsOver } from "../lib/sweeps.js";
 import {
   action,
   ask,
@@ -28,11 +29,9 @@ let charted = null;
 
 function ranked({ trials, spec, best }) {
   const sign = spec.search.goal === "maximize" ? -1 : 1;
-  const score = ({ number, value }) => {
-    if (number === best?.number) return -Infinity;
-    return typeof value === "number" ? sign * value : Number.MAX_VALUE;
-  };
-  return trials.toSorted((a, b) => score(a) - score(b));
+  const tier = (trial) => (trial.number === best?.number ? 0 : inTheRunning(trial) ? 1 : 2);
+  const score = ({ value }) => (typeof value === "number" ? sign * value : Number.MAX_VALUE);
+  return trials.toSorted((a, b) => tier(a) - tier(b) || score(a) - score(b));
 }
 
 const trialLink = ({ number, job_id }) =>
@@ -47,7 +46,10 @@ function showSummary(sweep, trials) {
     h("p", sweep.reason),
     minor(h("code", sweep.id), ` · submitted by ${sweep.owner}, `, when(sweep.created_at)),
   );
-  const leaders = trials.flatMap(({ job_id }) => job_id ?? []).slice(0, 5);
+  const leaders = trials
+    .filter(inTheRunning)
+    .flatMap(({ job_id }) => job_id ?? [])
+    .slice(0, 5);
   render(
     $("#actions"),
     leaders.length > 1 &&
@@ -70,7 +72,7 @@ function showSummary(sweep, trials) {
       [count(trialsOver(sweep)), h("small", ` / ${count(sweep.total_trials)}`)],
       trialProgress(sweep),
     ),
-    figure("Best", number(best?.value), minor(aim(sweep))),
+    figure("Best", number(best?.value), minor(aim(sweep), bestSoFar(sweep))),
     figure(
       "Method",
       spec.search.method,
@@ -84,12 +86,16 @@ function showSummary(sweep, trials) {
     key,
     h("code", param(value)),
   ]);
-  render($("#best"), best && card("Best trial", facts(params), trialLink(best)));
+  render(
+    $("#best"),
+    best && card("Best trial", facts(params), [badge(best.state), trialLink(best)]),
+  );
 }
 
 function showTrials({ spec, best }, trials) {
   const value = (name) => (trial) =>
     h("code.value", { title: param(trial.params[name]) }, drawn(trial.params[name]));
+  const result = numberAmong(trials.map((trial) => trial.value));
   const columns = [
     {
       title: "Trial",
@@ -98,7 +104,7 @@ function showTrials({ spec, best }, trials) {
     {
       title: spec.search.metric,
       style: "number",
-      cell: (trial) => h("strong", number(trial.value)),
+      cell: (trial) => h("strong", result(trial.value)),
     },
     ...Object.keys(spec.search.params).map((name) => ({
       title: name,
@@ -116,7 +122,7 @@ function showTrials({ spec, best }, trials) {
   render(
     $("#trials"),
     trials.length
-      ? card("Trials", rows, h("span.muted", "The best comes first"))
+      ? card("Trials", rows, h("span.muted", "The best comes first, and those that failed last"))
       : empty("No trial has started yet"),
   );
 }
@@ -128,7 +134,7 @@ const loader = new Refresher(async () => {
   $("#content").hidden = false;
   showSummary(sweep, trials);
   showTrials(sweep, trials);
-  const stamp = JSON.stringify(sweep.trials);
+  const stamp = stringify(sweep.trials);
   if (stamp === charted) return;
   await charts.show(sweep, trials, (await api(`${path}/curves`)).items);
   charted = stamp;

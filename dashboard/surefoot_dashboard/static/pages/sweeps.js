@@ -4,10 +4,11 @@ import { api } from "../lib/api.js";
 import { $, h, render } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { Refresher } from "../lib/live.js";
-import { aim, trialProgress, trialsOver } from "../lib/sweeps.js";
-import { badge, empty, handlePager, minor, pager, table, when } from "../lib/widgets.js";
+import { Pager } from "../lib/pager.js";
+import { aim, bestSoFar, trialProgress, trialsOver } from "../lib/sweeps.js";
+import { badge, empty, minor, table, when } from "../lib/widgets.js";
 
-const cursors = [];
+const pager = new Pager($("#sweeps"), () => list.now());
 
 const columns = [
   {
@@ -33,7 +34,7 @@ const columns = [
   {
     title: "Best",
     style: "number",
-    cell: (sweep) => [h("strong", number(sweep.best?.value)), minor(aim(sweep))],
+    cell: (sweep) => [h("strong", number(sweep.best?.value)), minor(aim(sweep), bestSoFar(sweep))],
   },
   { title: "Method", style: "wide-only", cell: ({ spec }) => spec.search.method },
   { title: "Owner", style: "wide-only", cell: ({ owner }) => owner },
@@ -41,8 +42,9 @@ const columns = [
 ];
 
 const list = new Refresher(async () => {
-  const page = await api("/sweeps", { query: { limit: 50, cursor: cursors.at(-1) } });
-  const paged = pager(cursors, page.next);
+  const page = await api("/sweeps", { query: pager.query });
+  if (pager.overshot(page)) return;
+  const paged = pager.buttons(page);
   const footer = paged && h("footer", paged);
   const help = h(
     "p",
@@ -58,5 +60,4 @@ const list = new Refresher(async () => {
   render($("#sweeps"), page.items.length || paged ? rows : empty("No sweeps yet", help));
 }, 2);
 
-handlePager($("#sweeps"), cursors, () => list.now());
 list.now();

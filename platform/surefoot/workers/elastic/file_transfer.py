@@ -1,5 +1,6 @@
 """Passes a listing of output files, and the blobs that they lack, from one member to the others."""
 
+import io
 import json
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from surefoot.training.devices import CPU
 from surefoot.workers.elastic.blobs import Blob, Blobs, Listing
 from surefoot.workers.elastic.network import broadcast_bytes, gather_bytes
 from surefoot.workers.synced_folder import CHUNK
+
+_SMALL = 64 << 10  # bytes; such files travel together, as each transfer has its latency
 
 
 def share_listing(group: WorkerGroup, source: int, own: Listing, blobs: Blobs) -> Listing:
@@ -33,6 +36,18 @@ def share_listing(group: WorkerGroup, source: int, own: Listing, blobs: Blobs) -
         for theirs in gather_bytes(group.transport, group.size, json.dumps(lacking).encode()):
             for name, start in json.loads(theirs).items():
                 starts[name] = min(start, starts.get(name, start))
+        small = [name for name, start in starts.items() if artifacts[name].size - start <= _SMALL]
+        for at in range(0, len(small), CHUNK // _SMALL):
+            names = small[at : at + CHUNK // _SMALL]
+            parts = (part for name in names for part in held[name].read(starts[name]))
+            joined = b"".join(parts) if sending else None
+            packed = io.BytesIO(broadcast_bytes(group.transport, source, joined))
+            group.tick()
+            for name in names:
+                artifact, start = artifacts[name], starts.pop(name)
+                data = iter([packed.read(artifact.size - start)])
+                if name not in held:
+                    held[name] = blobs.receive(artifact, bases[name] if start else None, data)
         for name, start in starts.items():
             artifact = artifacts[name]
             sent = held[name].read(start) if sending else None

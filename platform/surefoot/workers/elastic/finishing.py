@@ -48,7 +48,8 @@ def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeou
         return RoundMessage(_Result(tracked.digest() if tracked.objects else None))
 
     leaders, *_ = session.run_round(Call("the storing of the job's files"), work)
-    channel.send(m.Finished(session.state.position.step, leaders.body.digest))
+    step, planned = session.state.position.step, session.left_before
+    channel.send(m.Finished(step, leaders.body.digest, planned if planned > step else None))
 
 
 def complete_writes() -> None:

@@ -1,35 +1,40 @@
 """Runs a script that uses the training library, on a worker."""
 
 import atexit
-import errno
+import os
+import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from surefoot.adapters.imports import adapting
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import MetricPoint
-from surefoot.storage import Storage
+from surefoot.storage import Storage, StorageOutage
 from surefoot.training import devices
 from surefoot.training.config import Config
 from surefoot.training.params import read_in
 from surefoot.training.run import hosting
+from surefoot.workers import process
 from surefoot.workers.elastic.finishing import complete_writes, finish
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.network import Network
 from surefoot.workers.elastic.start_state import StartState, find_start_state
 from surefoot.workers.elastic.worker_session import WorkerSession
+from surefoot.workers.open_files import flush_all
 from surefoot.workers.script import run_script
 from surefoot.workers.worker import Worker
 
 _LAST_UPLOAD = 2.0  # seconds for a leader that leaves; its successor has the files too
+_LAST_WORDS = 5.0  # seconds for the supervisor to hear of a call to `os._exit`
 
 
 def train(worker: Worker) -> None:
     spec, session = worker.launch.spec, _open_session(worker)
+    os._exit = partial(_exit, worker, session, os.getpid())
     try:
         with hosting(session):
             with adapting(session, spec):
@@ -37,9 +42,7 @@ def train(worker: Worker) -> None:
             worker.before_exit.append(atexit._run_exitfuncs)
             worker.capture.flush()
             complete_writes()
-            if session.leading:
-                worker.report_unread(name for it in session.params_readers for name in read_in(it))
-            finish(session, worker.channel, spec.step_timeout)
+            _finish(worker, session)
     except BaseException:
         checks = session.spot_checks
         worker.joining = checks.others_passed if checks.failed else not session.has_trained
@@ -49,6 +52,30 @@ def train(worker: Worker) -> None:
                 session.files.sync_alone()
             session.files.publisher.finish(spec.step_timeout)
         raise
+
+
+def _finish(worker: Worker, session: WorkerSession) -> None:
+    if session.leading:
+        worker.report_unread(name for it in session.params_readers for name in read_in(it))
+    finish(session, worker.channel, worker.launch.spec.step_timeout)
+
+
+def _exit(worker: Worker, session: WorkerSession, pid: int, status: int) -> NoReturn:
+    """Stands in for `os._exit`, of which Ray would tell only that the process has died."""
+    if os.getpid() != pid:
+        process.exit_now(status)
+    between_loops = session.on_script_thread() and session.has_trained and session.loop is None
+    if status == 0 and between_loops:  # as in a script that will not wait for its threads
+        worker.capture.flush()
+        flush_all()
+        _finish(worker, session)
+        threading.Event().wait()  # for `Leave`
+    try:
+        worker.capture.flush()
+        worker.channel.send(m.Exiting(status))
+        worker.channel.flush(_LAST_WORDS)
+    finally:
+        process.exit_now(status)
 
 
 def _open_session(worker: Worker) -> WorkerSession:
@@ -87,7 +114,7 @@ def _start_state(worker: Worker, session: WorkerSession) -> StartState:
     except ValueError:
         raise
     except Exception as error:
-        raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
+        raise StorageOutage(error) from error
     rows: list[Any] = start.metrics
     worker.channel.record(*(MetricPoint(*row) for row in rows))
     return start

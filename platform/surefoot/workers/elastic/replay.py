@@ -1,12 +1,10 @@
 """The journal entries from which a worker replays its script, up to where the job is."""
 
-import errno
-
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.codec import unpack
 from surefoot.checkpoints.snapshot import STATE, Snapshot
 from surefoot.protocol import messages as m
-from surefoot.storage import Storage
+from surefoot.storage import Storage, StorageOutage
 from surefoot.training.state.journal import Recorded
 from surefoot.training.state.records import Records, folder_of
 from surefoot.training.state.training_state import journal_in, records_in
@@ -91,7 +89,7 @@ class Replay:
             self._channel.event("warning", text)
             return None
         except Exception as error:
-            raise OSError(errno.EIO, f"The storage cannot be read: {error}") from error
+            raise StorageOutage(error) from error
 
     def end(self) -> None:
         self._journal, self._records, self.read = None, Records(), {}

@@ -318,7 +318,7 @@ class WorkerSession(Session):
 
     def after_loop(self) -> None:
         super().after_loop()
-        if self._loop_end is None or not self._on_script_thread():
+        if self._loop_end is None or not self.on_script_thread():
             return
         end, self._loop_end = self._loop_end, None
         self._compare_replicas(Call("the end of the loop", end.line), end.fingerprints)
@@ -331,7 +331,7 @@ class WorkerSession(Session):
         if not self.leader.leading:
             self.files.restore()
 
-    def _on_script_thread(self) -> bool:
+    def on_script_thread(self) -> bool:
         return (os.getpid(), threading.current_thread()) == self._script_thread
 
     @property
@@ -343,7 +343,7 @@ class WorkerSession(Session):
         return not self.live or self.group.size == 1 or self.spot_checks.leaving
 
     def end_leaders_block(self) -> None:
-        if self._on_script_thread() and not self.in_round:
+        if self.on_script_thread() and not self.in_round:
             following = self.leader.following_a_block
             self.leader.end_block()
             if following:
@@ -356,7 +356,7 @@ class WorkerSession(Session):
         in_step = self.loop is not None
         if self.spot_checks.leaving:
             return False
-        may_wait = self._on_script_thread() and self.in_script()
+        may_wait = self.on_script_thread() and self.in_script()
         if may_wait and not self.live and not self.leader.leading:
             self.files.restore_for_replay(self._calls - 1, in_block=True)
         may_wait &= self.live

@@ -7,6 +7,7 @@ store each node has its own, which are filled from the published copy before eac
 import fcntl
 import os
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,10 +15,12 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 
 from surefoot.checkpoints import catalog
 from surefoot.checkpoints.catalog import WORKING, Artifact, Artifacts
+from surefoot.linux import refresh_attributes
 from surefoot.protocol.messages import Published
 from surefoot.protocol.reports import Launch
 from surefoot.storage import Storage
@@ -43,7 +46,7 @@ class LastingFolders:
             # Each of the job's workers on this node holds it, and so the last can tell that it is.
             self._users = os.open(f"{root}.users", os.O_CREAT | os.O_RDWR)
             fcntl.flock(self._users, fcntl.LOCK_SH)
-        root = root.resolve()
+        self._root = root = root.resolve()
         self.checkpoints = SyncedFolder(root / "torchrun")
         unpacked_at = _unpack_once(code, root / "working")
         self.working = WorkingFolder(root / "working" / "code", warn, unpacked_at)
@@ -67,6 +70,19 @@ class LastingFolders:
                 if not marker.exists() or marker.read_text() < mark:
                     self._fetch()
                     marker.write_text(mark)
+
+    def keep_showing_writes(self, pid: int, ended: threading.Event) -> None:
+        """For a rank on another node than the one that publishes.
+
+        NFS holds writes back until their file is closed or asked for its times. Until then, that
+        node would see a file that nobody seems to be writing, and publish half of it.
+        """
+        while self._own is None and not ended.wait(_QUIET / 2):
+            with suppress(psutil.Error):
+                for process in (rank := psutil.Process(pid), *rank.children(recursive=True)):
+                    for file in process.open_files():
+                        if file.mode != "r" and Path(file.path).is_relative_to(self._root):
+                            refresh_attributes(file.path)
 
     def release(self) -> None:
         if self._own is not None:
@@ -98,13 +114,13 @@ class LastingFolders:
 
     def _copy(self, folder: SyncedFolder, running: bool) -> Artifacts | None:
         for _ in range(_PASSES):
-            before = folder.scan()
+            before = folder.scan_afresh()
             if running:
                 time.sleep(_QUIET)
-                if not _settled(before, folder.scan()):
+                if not _settled(before, folder.scan_afresh()):
                     continue
             artifacts = folder.store(before, self._store)
-            if not running or _settled(before, folder.scan()):
+            if not running or _settled(before, folder.scan_afresh()):
                 return artifacts
         return None
 

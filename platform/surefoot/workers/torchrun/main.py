@@ -20,6 +20,7 @@ from surefoot.interfaces import socket_settings
 from surefoot.jobs.arguments import CHECKPOINT_DIR, expand
 from surefoot.jobs.spec import CheckpointPolicy
 from surefoot.protocol import messages as m
+from surefoot.storage import StorageOutage
 from surefoot.workers.code import Code
 from surefoot.workers.torchrun import stillness
 from surefoot.workers.torchrun.child import Child, last_traceback
@@ -109,7 +110,7 @@ class _Rank:
             with self._storing:
                 self._folders.prepare(generation, self._channel.latest(m.Published))
         except Exception as error:  # each kind of storage has errors of its own
-            raise OSError(errno.EIO, f"The job's files cannot be fetched: {error}") from error
+            raise StorageOutage(error) from error
         self._port.close()
         address = self._worker.host.address
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -161,6 +162,9 @@ class _Rank:
         if self._first and every:
             timer = (self._ended, every)
             threading.Thread(target=self._keep_publishing, args=timer, daemon=True).start()
+        if every and order.env["GROUP_RANK"] != "0":
+            show = partial(self._folders.keep_showing_writes, child.pid, self._ended)
+            threading.Thread(target=show, daemon=True).start()
 
     def _keep_publishing(self, ended: threading.Event, every: float) -> None:
         while not ended.wait(every):
