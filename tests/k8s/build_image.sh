@@ -30,7 +30,7 @@ fi
 
 name=surefoot:$(sed -n 's/^appVersion: *"\?\([^"]*\)"\?/\1/p' k8s/surefoot/Chart.yaml)
 buildah build "${policy[@]}" --pull=never --layers --isolation chroot --network host \
-  --file k8s/Dockerfile --tag "$name" "$@" .
+  --ulimit "nofile=$(ulimit -Hn)" --ulimit "nproc=$(ulimit -Hu)" --file k8s/Dockerfile --tag "$name" "$@" .
 # Each pod's sandbox runs an image that only waits.
 container=$(buildah from "${policy[@]}" --pull=never "$base")
 buildah config --cmd 'sleep infinity' "$container"

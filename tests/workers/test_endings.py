@@ -33,6 +33,6 @@ def test_a_resume_counts_the_steps_that_the_last_attempt_did_not_save(tmp_path):
     with Job(tmp_path, mlp.script(before_backward=fail), checkpoint={"every_steps": 8}) as job:
         job.until(lambda report: report.phase == "failed")
         saved = max((event.step for event in job.events("checkpoint")), default=0)
-        job.resume()
+        job.resume(1)
         job.succeed()
     assert [event.data for event in job.events("rollback")] == [{"steps": 10 - saved, "to": saved}]

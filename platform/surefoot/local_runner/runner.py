@@ -111,6 +111,7 @@ class LocalRunner:
     def resume(self, workers: int) -> None:
         """Begin the next attempt, from the newest checkpoint."""
         self.attempt.close()
-        self.launch = replace(self.launch, attempt=self.launch.attempt + 1)
+        step = self.launch.step if self.report.step is None else self.report.step
+        self.launch = replace(self.launch, attempt=self.launch.attempt + 1, step=step)
         self.attempt = self._begin(self.launch)
         self.orders = Orders({self.attempt.node: workers}, released=self.orders.released)
