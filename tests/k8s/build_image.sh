@@ -16,6 +16,8 @@ DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
 policy=(--signature-policy "$tools/etc/containers/policy.json")
 buildah() { "$tools/bin/buildah" --root "$tools/images" --storage-driver overlay "$@"; }
 
+trap 'buildah rm --all >/dev/null; umount "$tools/images/overlay" || true' EXIT
+
 base=python:$python-slim-bookworm
 if ! buildah inspect --type image "$base" >/dev/null 2>&1; then
   container=$(buildah from "${policy[@]}" scratch)

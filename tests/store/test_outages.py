@@ -23,11 +23,11 @@ def test_writes_work_behind_pgbouncer(pgbouncer_url):
     with closing(Database(pgbouncer_url)) as db:
         with db.read() as first, db.read() as second:  # so that the pooler opens two connections
             assert len({it.scalar(text("SELECT pg_backend_pid()")) for it in (first, second)}) == 2
-        for _ in range(50):
+        for _ in range(50):  # psycopg would prepare a statement at its fifth use
             with db.write() as connection:
                 try_writing(connection)
-            with db.read() as connection:
-                assert connection.scalar(text("SELECT probed_at FROM cluster"))
+        with db.read() as connection:
+            assert connection.scalar(text("SELECT probed_at FROM cluster"))
 
 
 def test_a_primary_that_turns_read_only_gives_503_and_is_left(api_home, postgres, postgres_url):

@@ -31,7 +31,7 @@ export function toLine(source, curve, axisName, smooth = false) {
   const finite = ({ y }) => drawable(y);
   const all = pointsOf(curve);
   const points = all.filter(finite);
-  const faint = { ...source, label: `${source.label} (undone)`, dash: "dot", opacity: 0.5 };
+  const faint = { ...source, label: `${source.label} (undone)`, dash: "dot", opacity: 0.35 };
   const undone = (curve.undone ?? []).map((part) => toLine(faint, part, axisName));
   return {
     source,
