@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from surefoot import gpus
+from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training import devices
 from surefoot.training.data.seeding import reseed
@@ -84,7 +85,7 @@ def test_a_state_passes_from_gpu_to_gpu_along_a_chain(ranks, monkeypatch, room):
         part = StateTransfer(group, *[(None, 1), (0, 2), (1, None)][rank], GPU, lambda: None)
         if not rank:
             return part.send(Snapshot({"step": 7}, [large.cuda(), small]), {})
-        got = part.receive(lambda _: {})
+        got = part.receive(lambda _: {}, Spares())
         return got.parts, [t.is_cuda for t in got.tensors], [t.cpu() for t in got.tensors]
 
     for parts, on_gpu, tensors in ranks.each(ranks.connect(3), act)[1:]:
