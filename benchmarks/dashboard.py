@@ -89,7 +89,7 @@ def main():
         for points in (100_000 // shrink, 1_000_000 // shrink):
             with tempfile.TemporaryDirectory() as home, ApiServer(Path(home)) as api:
                 job = add_job(api, points)
-                route = f"/jobs/{job}/metrics/curves?name=loss"
+                route = f"/jobs/{job}/metrics/curves?name=loss&smoothing=0.6"
                 drawn = ["#timeline .js-line", "[data-metric=loss] .js-line"]
                 report(f"{points:,} points", api, browser, repeats, route, f"/jobs/{job}", drawn)
         for count in (1000 // shrink, 10_000 // shrink):
