@@ -25,7 +25,6 @@ router = APIRouter(tags=["Probes"])
 _JOB_LABELS = ["job_id", "job_name", "owner"]  # Prometheus keeps `job` for itself
 _COUNTED_EVENTS = {
     "worker_lost": ("workers_lost", "Workers that the job has lost"),
-    "recovered": ("recoveries", "Times that training went on after a failure"),
     "checkpoint": ("checkpoints", "Checkpoints that the job has saved"),
 }
 
@@ -124,6 +123,9 @@ def _of_jobs(active: Sequence[Job], events: dict[tuple[str, str], int]) -> Itera
         yield family(GaugeMetricFamily, *gauge)
     used = [job.gpu_seconds for job in active]
     yield family(CounterMetricFamily, "gpu_seconds", "GPU time used", used)
+    recoveries = [job.recoveries for job in active]
+    meaning = "Times that training went on after a failure"
+    yield family(CounterMetricFamily, "recoveries", meaning, recoveries)
     for kind, (name, meaning) in _COUNTED_EVENTS.items():
         counts = [events.get((job.id, kind), 0) for job in active]
         yield family(CounterMetricFamily, name, meaning, counts)

@@ -1,3 +1,6 @@
+import re
+import subprocess
+import sys
 from dataclasses import replace
 
 from surefoot.protocol.reports import Report, WorkerInfo
@@ -28,3 +31,9 @@ def test_time_left_counts_the_pauses_between_steps_and_follows_a_resize(api):
     for second in range(120, 135):
         left = report(second, step := step + 20, 2)
     assert left == (2000 - step) * 0.05
+
+
+def test_status_shows_the_time_left(api):
+    api.move(job := api.submit(), "running", step=25, total_steps=100, step_seconds=2)
+    command = [sys.executable, "-m", "surefoot_api.cli", "status", job]
+    assert re.search(r"Time left +2m30s", subprocess.check_output(command, text=True))

@@ -1,8 +1,6 @@
-from concurrent.futures import ThreadPoolExecutor
-
 from surefoot.protocol import messages as m
 from surefoot.supervision.keys import KeyRelay
-from surefoot.training.comm.transport import Transport
+from tests.support.transports import connected
 
 
 def test_each_member_gets_one_message_with_the_keys_of_its_own_group():
@@ -24,13 +22,7 @@ def test_each_member_gets_one_message_with_the_keys_of_its_own_group():
 
 def test_a_members_key_does_not_grow_with_its_group():
     def key_sizes(size):
-        keys, groups = {}, [Transport(rank, size) for rank in range(size)]
-
-        def connect(group):
-            group.connect(lambda mine: keys.update(mine) or keys.copy(), "127.0.0.1", None, 60)
-
-        with ThreadPoolExecutor(size) as pool:
-            list(pool.map(connect, groups))
-        return set(map(len, keys.values()))
+        with connected(size, keys := {}):
+            return set(map(len, keys.values()))
 
     assert key_sizes(2) == key_sizes(6)

@@ -1,29 +1,12 @@
 """Real Gloo groups, with a thread for each member."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 import torch
 
-from surefoot.training.comm.transport import Transport
 from surefoot.training.errors import Interrupted
-
-
-@contextmanager
-def connected(size):
-    keys, members = {}, [Transport(rank, size) for rank in range(size)]
-
-    def connect(member):
-        member.connect(lambda mine: keys.update(mine) or keys.copy(), "127.0.0.1", None, 60)
-
-    with ThreadPoolExecutor(size) as pool:
-        list(pool.map(connect, members))
-    try:
-        yield members
-    finally:
-        for member in members:
-            member.abort()
+from tests.support.transports import connected
 
 
 @pytest.mark.parametrize("size", [5, 8, 11])

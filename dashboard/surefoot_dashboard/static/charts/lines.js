@@ -46,11 +46,13 @@ export function toLine(source, curve, axisName, smooth = false) {
   };
 }
 
-export const withUndone = (lines) => lines.flatMap((line) => [line, ...(line.undone ?? [])]);
+const withUndone = (lines) => lines.flatMap((line) => [line, ...(line.undone ?? [])]);
+
+const heights = (lines) => lines.flatMap(({ points }) => points.map(({ y }) => y));
 
 /** What a reader could not tell from the lines alone. */
 export function caveats(lines, log) {
-  const values = withUndone(lines).flatMap(({ points }) => points.map(({ y }) => y));
+  const values = heights(withUndone(lines));
   const notes = [];
   if (lines.some(({ undone }) => undone.length))
     notes.push("Faint dots are steps that a return to a checkpoint undid.");
@@ -142,7 +144,7 @@ export function xAxis(axisName, [from, to], width) {
 
 export function yAxis(lines, { log, trim }, more = {}) {
   const all = lines.flatMap(({ typical }) => typical.map(({ y }) => y));
-  const drawn = withUndone(lines).flatMap(({ points }) => points.map(({ y }) => y));
+  const drawn = heights(withUndone(lines));
   const logarithmic = log && drawn.some((y) => y > 0);
   const ticks = { tickformat: `.${digitsFor(drawn)}~g`, ticksuffix: " ", nticks: 6 };
   const options = { type: logarithmic ? "log" : "linear", ...ticks, ...more };
@@ -181,7 +183,7 @@ export function valuesAt(lines, x, xPerPixel) {
   if (!shown.length) return null;
   const smoothed = shown.some(({ trend }) => trend?.length);
   const timed = shown[0].all[0].time !== undefined;
-  const digits = digitsFor(shown.flatMap(({ points }) => points.map(({ y }) => y))) + 1;
+  const digits = digitsFor(heights(shown)) + 1;
   const row = (line) => {
     const point = aimedAt(line, x, xPerPixel);
     return h(
