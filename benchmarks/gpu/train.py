@@ -96,6 +96,8 @@ def with_ddp(name: str, workers: int, folder: Path) -> None:
     if rank == 0:
         work.report(folder)
     dist.destroy_process_group()
+    # Gloo's threads outlive that. One that frees a tensor while Python ends aborts the process.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ while True:
         break
     time.sleep(0.05)
 dist.destroy_process_group()
+os._exit(0)  # or a thread of Gloo's may free a tensor while Python ends, and abort the process
 """
 
 
