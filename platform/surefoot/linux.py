@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,16 @@ def refresh_attributes(path: str) -> None:
     """NFS answers `stat` from a cache, for up to a minute. Errors are left for that to raise."""
     result = ctypes.create_string_buffer(_STATX_BYTES)
     _LIBC.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, result)
+
+
+def own_memory() -> int:
+    """This process's resident bytes, but for files, which the kernel can take back."""
+    fields = Path("/proc/self/status").read_bytes().split()
+    return sum(int(fields[fields.index(name) + 1]) for name in (b"RssAnon:", b"RssShmem:")) << 10
+
+
+def trim_heap() -> None:
+    _LIBC.malloc_trim(0)
 
 
 def session_members(session: int) -> list[psutil.Process]:

@@ -16,3 +16,10 @@ def last_printed(output: str) -> str:
     lines = [line for line in _COLOUR.sub("", output).splitlines() if line.strip()]
     words = " | ".join(" ".join(line.split()) for line in lines[-_LAST_LINES:])
     return f" It last printed: {'...' * (len(words) > 600)}{words[-600:]}" if words else ""
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    if count >= 2**30:
+        return f"{count / 2**30:.2f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"

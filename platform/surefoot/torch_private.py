@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -168,6 +170,83 @@ class OperatorWatch(TorchDispatchMode):
     def run(self, name: str, arguments: dict[str, Any], written: list[str], call: Any) -> Any:
         """`call()` runs the operator on `arguments` as they are then."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Of one of torch's operators."""
+
+    name: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    returns: int  # how many values
+    returns_new: bool  # a value that is not one of its arguments
+    is_view: bool
+    changes_shape: bool
+    is_random: bool
+
+    @staticmethod
+    @cache
+    def of(op: Any) -> "Schema":
+        declared, returned = op._schema.arguments, op._schema.returns
+        return Schema(
+            name=op._schema.name.rpartition(":")[2],
+            arguments=tuple(it.name for it in declared),
+            written=tuple(it.name for it in declared if it.alias_info and it.alias_info.is_write),
+            returns=len(returned),
+            returns_new=any(it.alias_info is None for it in returned),
+            is_view=op.is_view,
+            changes_shape=torch.Tag.inplace_view in op.tags,
+            is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        )
+
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+IS_PARAMETER = "_is_param"  # the attribute by which a subclass of Tensor passes for a Parameter
+
+
+def tensor_without_memory(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """All operators on it go to the class's `__torch_dispatch__`."""
+    tensor = cls._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """So that clipping takes the kernels that it takes for plain tensors."""
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Their classes and memory. Unlike `swap_tensors`, it leaves attributes and hooks in place."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    if before is not None:
+        tensor._backward_hooks = before
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def put_step_hooks_innermost(optimizer: Any, before: int, after: int) -> None:
+    """By the ids of their handles."""
+    optimizer._optimizer_step_pre_hooks.move_to_end(before)
+    optimizer._optimizer_step_post_hooks.move_to_end(after, last=False)
+
+
+def stop_compiling() -> None:
+    """For the rest of this process, what `torch.compile` wraps runs as written."""
+    torch.compiler.set_stance("force_eager")
 
 
 def uncompiled_calls() -> AbstractContextManager[object]:

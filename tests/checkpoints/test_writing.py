@@ -104,8 +104,10 @@ def test_a_record_is_stored_once_and_listed_by_a_leader_that_never_held_it(check
 def test_a_checkpoint_of_several_writers_is_committed_once_all_have_written(checkpoints):
     value = [torch.rand(5), torch.rand(300_000), torch.rand(300_000)]
     parts, (small, *large) = Snapshot.of(value, "it").parts, value
-    rest = Snapshot(parts, [small, *[torch.empty(0)] * 2], {1: 1, 2: 0}, sliced_files=2)
-    for snapshot, own in ((Snapshot({}, []), {0: large[1]}), (rest, {1: large[0]})):
+    rest = Snapshot(
+        parts, [small, *[torch.empty(0)] * 2], {1: (1, "0"), 2: (0, "0")}, sliced_files=2
+    )
+    for snapshot, own in ((Snapshot({}, []), {0: {"0": large[1]}}), (rest, {1: {"0": large[0]}})):
         until(lambda: checkpoints.committer.settled)
         assert not catalog.list_checkpoints(checkpoints.job)
         checkpoints.writer().save(Draft("00001-1-1", 1, "test", snapshot, slice=own, writers=2))

@@ -13,7 +13,10 @@ def test_a_script_that_exits_in_its_loop_has_ended_early(tmp_path):
 
 def test_os_exit_in_the_loop_is_named_with_its_code_and_step_and_what_it_undoes(tmp_path):
     leave = "if step.index == 10:\n    print('last words', end='')\n    os._exit(0)"
-    with Job(tmp_path, mlp.script(before_backward=leave), checkpoint={"every_steps": 4}) as job:
+    text = mlp.script(before_backward=leave)
+    with Job(tmp_path, text, 1, [9], checkpoint={"every_steps": 4}) as job:
+        job.run_to(9)  # a checkpoint that came later would earn the job another try
+        job.until(lambda _: 8 in [event.step for event in job.events("checkpoint")])
         report = job.fail()
     assert "at about step 10. The last time, its script called os._exit(0)." in report.reason
     assert job.lines().count("last words") == 3

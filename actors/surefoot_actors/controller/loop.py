@@ -227,14 +227,14 @@ class Controller:
                 nodes = {node: count for node, count in job.notes.nodes.items() if node in usable}
                 halted = self._halt(job)
                 stop = halted.stop if halted else None
-                least = job.row.spec.workers.min
                 orders = Orders(
                     nodes,
                     job.row.acked,
                     stop,
                     draining,
                     unreachable=silent,
-                    least=least,
+                    least=job.row.spec.workers.min,
+                    most=job.row.spec.workers.max,
                     requests=job.requests,
                 )
                 pause = min(pause, handle.send(orders, interval))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
+from surefoot.jobs.spec import Workers
 from surefoot.jobs.states import State, Wanted
 from surefoot.protocol.reports import Event, Record, Report, Stop
 from surefoot.store.control import OpenJob
@@ -89,6 +90,9 @@ def after_report(
     }
     if report.phase == "running" and report.step is not None:
         columns["total_steps"] = report.total_steps  # a loop of unknown length may follow
+    if (least := report.least_workers or 0) > row.spec.workers.min:
+        workers = Workers(min=least, max=max(least, row.spec.workers.max))
+        columns["spec"] = row.spec.model_copy(update={"workers": workers})
     match report.phase:
         case "succeeded":
             return Transition(State.SUCCEEDED, sentences(report.reason), columns)

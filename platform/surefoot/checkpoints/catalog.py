@@ -36,6 +36,7 @@ INPUTS = "inputs"
 LISTING = "artifacts.json"
 PACKAGES = "packages.json"
 SHARED = "shared"
+STATE = "state.json"
 SPOT_CHECKS = "spot_checks"
 METRICS = "metrics.json"  # in a checkpoint: the points that the database may lack
 # Workers name checkpoints and blobs ATTEMPT-GENERATION-SERIAL.

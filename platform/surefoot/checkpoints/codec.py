@@ -37,6 +37,17 @@ class UnsupportedState(ValueError):
     """A value that the codec has no form for."""
 
 
+class Placeholder(Tensor):
+    """A tensor whose values may be on other workers, or on a disk."""
+
+    def whole(self) -> Tensor:
+        raise NotImplementedError
+
+    def shared_key(self) -> int | None:
+        """The same on all workers, if it is one of the tensors that they hold between them."""
+        raise NotImplementedError
+
+
 class Spares:
     """Host tensors whose values are no longer needed.
 
@@ -67,8 +78,16 @@ class Spares:
         return self._copies[key][0]
 
 
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """As it is stored."""
+    return tensor if tensor.is_contiguous() else tensor.permute(tensor.dim_order())
+
+
 def memory_of(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are the same view of the same memory."""
+    if isinstance(tensor, Placeholder):
+        key = tensor.shared_key()
+        return (id(tensor),) if key is None else ("shard", key)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
@@ -81,6 +100,7 @@ class Encoder:
     copy: bool = False
     tensors: list[Tensor] = field(default_factory=list)
     spares: Spares = field(default_factory=Spares)  # for those copies
+    sharded: bool = False  # a `Placeholder` goes into `tensors` as it is, for its holders to fill
     # Each source stays referenced, or its address could come back as another tensor's.
     _seen: dict[tuple[Any, ...], tuple[int, Tensor]] = field(default_factory=dict)
 
@@ -111,6 +131,8 @@ class Encoder:
 
     def _uncommon(self, value: Any, path: str) -> Any:
         kind = type(value)
+        if isinstance(value, Placeholder):
+            return self._placeholder(value, path)
         if kind is deque:
             return {"deque": [self.encode(list(value), path), value.maxlen]}
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
@@ -135,6 +157,15 @@ class Encoder:
             "state in tensors, arrays, numbers, strings and plain containers of them."
         )
 
+    def _placeholder(self, tensor: Placeholder, path: str) -> Any:
+        if tensor.shared_key() is None:
+            return self._tensor(tensor.whole(), path)
+        if not self.sharded or tensor.is_complex():
+            raise UnsupportedState(
+                f"{path} is one of the job's sharded tensors, and no copy of it. Call .clone()."
+            )
+        return self._tensor(tensor, path)
+
     def _raw(self, data: bytes) -> int:
         self.tensors.append(as_tensor(data))
         return len(self.tensors) - 1
@@ -153,8 +184,9 @@ class Encoder:
         order = None if tensor.is_contiguous() else list(tensor.dim_order())
         if (key := memory_of(tensor)) not in self._seen:
             self._seen[key] = len(self.tensors), tensor
-            stored = tensor if order is None else tensor.permute(order)
-            stored = self.spares.copy(stored) if self.copy else stored.contiguous()
+            if not isinstance(stored := tensor, Placeholder):
+                stored = in_memory_order(tensor)
+                stored = self.spares.copy(stored) if self.copy else stored.contiguous()
             self.tensors.append(stored)
         return {"tensor": [self._seen[key][0], order, tensor.device != CPU]}
 
@@ -238,16 +270,23 @@ def save_tensors(tensors: Mapping[Any, Tensor]) -> list[memoryview]:
 
     The library's own writer would copy every byte twice, and hold up training while it did.
     """
-    entries, bodies, end = {}, [], 0
-    # Widest types first, so that each tensor is aligned.
-    for key, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):
+    header, order = safetensors_header(tensors)
+    flat = (tensors[key].reshape(-1) for key in order if tensors[key].numel())
+    return [memoryview(header), *(it.view(torch.uint8).numpy().data for it in flat)]
+
+
+def safetensors_header(
+    tensors: Mapping[Any, Tensor], metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, list[Any]]:
+    """And the keys in the order in which their bytes follow: widest types first, to be aligned."""
+    order, end = sorted(tensors, key=lambda key: -tensors[key].itemsize), 0
+    entries: dict[Any, Any] = {"__metadata__": metadata} if metadata else {}
+    for key, tensor in ((key, tensors[key]) for key in order):
         span = [end, end := end + tensor.nbytes]
         entries[key] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
-        if tensor.numel():
-            bodies.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    return [memoryview(len(header).to_bytes(8, "little") + header), *bodies]
+    return len(header).to_bytes(8, "little") + header, order
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,24 +11,25 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoints import catalog
-from surefoot.checkpoints.codec import Decoder, Encoder, Spares, load_tensors
+from surefoot.checkpoints.catalog import STATE
+from surefoot.checkpoints.codec import Decoder, Encoder, Placeholder, Spares, load_tensors
 from surefoot.storage import Storage
 
-STATE = "state.json"
-TABLE = "tensors"  # in that file: for each tensor, the number of its file and its key there
+TABLE = "tensors"  # in `STATE`: for each tensor, the number of its file and its key there
 
 
 @dataclass(frozen=True)
 class Snapshot:
     parts: dict[str, Any]  # encoded, and decoded one by one so that each can choose its device
-    tensors: list[Tensor]
-    # By place, the tensors that are only stand-ins here, with the numbers of the slices' files.
-    sliced: Mapping[int, int] = field(default_factory=dict)
+    tensors: Sequence[Tensor]
+    # By place, the tensors that are only stand-ins here: the number of a slice's file, and a key.
+    sliced: Mapping[int, tuple[int, str]] = field(default_factory=dict)
     sliced_files: int = 0  # which come first
+    lazy: Sequence[Tensor] | None = None  # the same tensors, each read from its file as it is used
 
-    def part(self, name: str, device: torch.device | None = None) -> Any:
+    def part(self, name: str, device: torch.device | None = None, lazy: bool = False) -> Any:
         """What was on a GPU goes to `device`. Without one, a checkpoint's stays on the host."""
-        return Decoder(self.tensors, device).decode(self.parts[name])
+        return Decoder((lazy and self.lazy) or self.tensors, device).decode(self.parts[name])
 
     def entries(self, name: str, keys: Collection[Any], device: torch.device) -> dict[Any, Any]:
         """Some of a part that is a dict."""
@@ -37,12 +38,12 @@ class Snapshot:
 
     @property
     def size(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(it.nbytes for it in self.tensors if not isinstance(it, Placeholder))
 
     @classmethod
     def of(cls, value: Any, path: str, spares: Spares | None = None) -> "Snapshot":
         """A copy of one value, on the host."""
-        encoder = Encoder(copy=True, spares=spares or Spares())
+        encoder = Encoder(copy=True, spares=spares or Spares(), sharded=True)
         return cls({"value": encoder.encode(value, path)}, encoder.tensors)
 
     @classmethod

@@ -9,8 +9,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from surefoot.checkpoints.catalog import STATE
 from surefoot.checkpoints.codec import Decoder, load_tensors
-from surefoot.checkpoints.snapshot import STATE, TABLE
+from surefoot.checkpoints.snapshot import TABLE
 from surefoot.torch_private import COMPILED_PREFIX
 
 

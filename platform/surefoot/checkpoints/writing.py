@@ -10,19 +10,20 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from surefoot.checkpoints import catalog
-from surefoot.checkpoints.catalog import CheckpointFile, Content
+from surefoot.checkpoints.catalog import STATE, CheckpointFile, Content
 from surefoot.checkpoints.codec import save_tensors
-from surefoot.checkpoints.snapshot import STATE, TABLE, Snapshot, files_within
+from surefoot.checkpoints.snapshot import TABLE, Snapshot, files_within
 from surefoot.storage import Storage
 
-ALONE_FROM = 1 << 20  # bytes: such a tensor has a file to itself, under the key `_ALONE`
+ALONE_FROM = 1 << 20  # bytes: such a tensor has a file to itself, under the key `ALONE`
 # Bounds the extra memory that reading takes, and how long one call holds the interpreter.
 PACKED_BYTES = 64 << 20
 # Less is not worth having one damaged file spoil several checkpoints.
 SHARED_FROM = 64 << 10
-_ALONE = "0"
+ALONE = "0"
 
 Files = dict[str, CheckpointFile]
+Slice = Mapping[int, Mapping[str, Tensor]]  # one worker's files, by their numbers
 Place = tuple[CheckpointFile, str]  # a tensor's file, and its key there
 
 
@@ -59,24 +60,25 @@ class SnapshotWriter:
             own = before.fixed.get(folder, {})
             if not (own and all(map(self._usable, own.values()))):
                 own = self._write_snapshot(folder, snapshot, fixed=True) if snapshot else {}
-            self._now.fixed[folder] = own
+            if not (snapshot and snapshot.sliced_files):  # or the others' files are not known here
+                self._now.fixed[folder] = own
             files |= own
         files |= self._write_snapshot("", state, fixed=False)
         self._before = self._now
         self._checked &= set(files.values())
         return files
 
-    def write_slice(self, name: str, tensors: Mapping[int, Tensor]) -> Files:
-        """Each in the file of its number. A writer that is used for this has no other use."""
+    def write_slice(self, name: str, contents: Slice) -> Files:
+        """A writer that is used for this has no other use."""
         known = self._before.places if self._before else {}
         self._name, self._present = name, set(self._job.names(catalog.SHARED))
         files: Files = {}
-        for number, tensor in tensors.items():
-            content, path = Content(save_tensors({_ALONE: tensor})), _path("", number)
+        for number, tensors in contents.items():
+            content, path = Content(save_tensors(tensors)), file_name("", number)
             place = known.get(content.file.sha256)
             reusable = place is not None and self._usable(place[0])
             files[path] = place[0] if place and reusable else self._write_file(path, content, True)
-        self._before = _Stored({file.sha256: (file, _ALONE) for file in files.values()})
+        self._before = _Stored({file.sha256: (file, ALONE) for file in files.values()})
         self._checked &= set(files.values())
         return files
 
@@ -98,7 +100,7 @@ class SnapshotWriter:
                 parts = json.loads(catalog.read_file(job, f"{manifest.folder}/{name}", state))
                 for number, key in parts.get(TABLE, ()):
                     file = numbered[number]
-                    found.places[file.sha256 if key == _ALONE else key] = file, key
+                    found.places[file.sha256 if key == ALONE else key] = file, key
         return found
 
     def _usable(self, file: CheckpointFile) -> bool:
@@ -117,7 +119,7 @@ class SnapshotWriter:
     def _write_snapshot(self, folder: str, snapshot: Snapshot, fixed: bool) -> Files:
         assert self._before is not None
         own = {n: it for n, it in enumerate(snapshot.tensors) if n not in snapshot.sliced}
-        alone = {n: Content(save_tensors({_ALONE: tensor})) for n, tensor in own.items()}
+        alone = {n: Content(save_tensors({ALONE: tensor})) for n, tensor in own.items()}
         by_digest = {alone[n].file.sha256: (tensor, alone[n]) for n, tensor in own.items()}
         known = self._before.places | self._now.places
         places = self._reusable({it: by_digest[it][1] for it in by_digest if it in known}, known)
@@ -126,14 +128,14 @@ class SnapshotWriter:
 
         def add(content: Content, keys: dict[str, str]) -> None:
             shared = fixed or content.file.size >= SHARED_FROM
-            file = self._write_file(_path(folder, first + len(numbers)), content, shared)
+            file = self._write_file(file_name(folder, first + len(numbers)), content, shared)
             numbers.setdefault(file, first + len(numbers))
             places.update({digest: (file, key) for digest, key in keys.items()})
 
         small: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}
         for digest, (tensor, content) in by_digest.items():
             if digest not in places and tensor.nbytes >= ALONE_FROM:
-                add(content, {digest: _ALONE})
+                add(content, {digest: ALONE})
             elif digest not in places:
                 small[digest in known][digest] = tensor
         if sum(tensor.nbytes for tensor in small[True].values()) < SHARED_FROM:
@@ -143,7 +145,7 @@ class SnapshotWriter:
                 add(Content(save_tensors(packed)), {digest: digest for digest in packed})
         self._now.places |= places
 
-        rows = {n: (number, _ALONE) for n, number in snapshot.sliced.items()}
+        rows = dict(snapshot.sliced)
         for n, content in alone.items():
             file, key = places[content.file.sha256]
             rows[n] = numbers[file], key
@@ -151,7 +153,7 @@ class SnapshotWriter:
         text = json.dumps(snapshot.parts | {TABLE: table}, allow_nan=False)
         path = posixpath.join(folder, STATE)
         state = self._write_file(path, Content([memoryview(text.encode())]), fixed)
-        return {path: state} | {_path(folder, number): file for file, number in numbers.items()}
+        return {path: state} | {file_name(folder, number): file for file, number in numbers.items()}
 
     def _reusable(self, wanted: dict[str, Content], known: dict[str, Place]) -> dict[str, Place]:
         """A file is listed again if at least half of it is still needed."""
@@ -173,7 +175,7 @@ class SnapshotWriter:
         return file
 
 
-def _path(folder: str, number: int) -> str:
+def file_name(folder: str, number: int) -> str:
     return posixpath.join(folder, f"tensors-{number:05}.safetensors")
 
 

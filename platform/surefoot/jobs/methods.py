@@ -1,4 +1,4 @@
-"""The sections of a job spec that change its arithmetic: a larger batch, and periodic syncs."""
+"""The sections of a job spec that say how it trains: a larger batch, periodic syncs, shards."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -58,6 +58,25 @@ class Sync(Section):
         return self
 
 
+class Shard(Section):
+    """What is split among the workers. Also written as just the level."""
+
+    level: Annotated[Literal["optimizer", "full"], AnyCase]
+    copies: Annotated[int, Field(ge=1, le=8), NotBool] = 2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        if not isinstance(value, str | dict | Shard):
+            raise ValueError("write optimizer or full, or {level: full, copies: 2}")
+        return {"level": value} if isinstance(value, str) else value
+
+    @field_validator("level", mode="before")
+    @classmethod
+    def _either_spelling(cls, level: Any) -> Any:
+        return "optimizer" if any_case(level) == "optimiser" else level
+
+
 def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
     """Why this key conflicts with the rest of the spec, if it does."""
     if not (value.periodic if key == "sync" else value):
@@ -72,12 +91,30 @@ def conflict(key: str, value: Any, spec: Mapping[str, Any]) -> str | None:
         return f"with kind: trainer, write {{job: {value.job}, only: model}}" if whole else None
     if kind == "torchrun" and key != "search":
         return "needs the Surefoot library, so it cannot be used with kind: torchrun"
+    if key == "shard":
+        return _against_sharding(value, spec)
     if kind == "trainer" and key in ("scaling", "sync"):
         return "changes the script's arithmetic, so it cannot be used with kind: trainer"
     if key in ("sync", "compress") and spec.get("exact"):
         return "makes the result depend on the number of workers, so it cannot be used with exact"
     if key == "sync" and spec.get("scaling"):
         return "never computes the whole batch's gradient, so it cannot be used with scaling"
+    return None
+
+
+def _against_sharding(shard: Shard, spec: Mapping[str, Any]) -> str | None:
+    sync, scaling = spec.get("sync"), spec.get("scaling")
+    if sync and sync.periodic:
+        return f"keeps one model on all workers, so it cannot be used with sync: {sync.method}"
+    if scaling and (scaling.rule == "adascale" or scaling.factor == "auto"):
+        return (
+            "does not measure the gradient noise, which adascale and factor: auto need; give "
+            "scaling a fixed factor and the rule linear, sqrt or none"
+        )
+    if shard.level == "full" and spec.get("kind") == "trainer":
+        return "full cannot be used with kind: trainer; write shard: optimizer"
+    if shard.level == "full" and spec.get("compress"):
+        return "full sends gradients in their own type, so it cannot be used with compress"
     return None
 
 

@@ -8,11 +8,12 @@ from pydantic import Field, field_validator, model_validator
 
 from surefoot import credentials
 from surefoot.jobs.entrypoint import Entrypoint
-from surefoot.jobs.methods import Scaling, Sync, conflict
+from surefoot.jobs.methods import Scaling, Shard, Sync, conflict
 from surefoot.jobs.search import Goal, Search, with_values
 from surefoot.jobs.section import Section
 from surefoot.jobs.values import (
     AnyCase,
+    Bytes,
     Line,
     NotBool,
     OffIsNone,
@@ -165,6 +166,8 @@ class JobSpec(Section):
     scaling: Scaling | None = None
     sync: Sync = Sync()
     compress: Annotated[Literal["bf16"] | None, AnyCase, OffIsNone] = None
+    shard: Annotated[Shard | None, OffIsNone] = None
+    memory_limit: Annotated[Bytes | None, OffIsNone] = None
     balance: bool = True
     search: Search | None = None
 
@@ -206,6 +209,8 @@ class JobSpec(Section):
         "scaling",
         "sync",
         "compress",
+        "shard",
+        "memory_limit",
         "search",
     )
     @classmethod

@@ -21,6 +21,7 @@ _UNITS = {
     **dict.fromkeys(["w", "week", "weeks"], 7 * 86400.0),
 }
 _AMOUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}) ?([a-z]{1,7}) ?")
+_SIZE = re.compile(r"([0-9]{1,16}(?:\.[0-9]{1,12})?) ?(?:([kmgt])(i)?)?b?")
 
 
 def name_of(character: str) -> str:
@@ -77,6 +78,14 @@ def _seconds(value: object) -> object:
     return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
 
 
+def _bytes(value: object) -> object:
+    found = _SIZE.fullmatch(str(value).strip().lower())
+    if found is None or (not found[2] and float(found[1]) < 2**20):
+        raise ValueError(f"{str(value)[:40]!r} is not a size; write one like 900MiB or 1.5GiB")
+    power = " kmgt".index(found[2] or " ")
+    return round(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
 def any_case(value: object) -> object:
     """Make a choice case-insensitive, since people write DiLoCo or TPE."""
     return value.strip().lower() if isinstance(value, str) else value
@@ -128,6 +137,7 @@ OffIsNone = BeforeValidator(_off_is_none)
 AnyCase = BeforeValidator(any_case)
 NotBool = BeforeValidator(_not_bool)
 Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR), BeforeValidator(_seconds)]
+Bytes = Annotated[int, Field(ge=2**20, le=2**50), BeforeValidator(_bytes)]
 SecondsOrOff = Annotated[Seconds | None, OffIsNone]
 OneOrMore = Annotated[list[_T], BeforeValidator(_listed)]
 Params = Annotated[dict[str, Any], AfterValidator(plain_data)]

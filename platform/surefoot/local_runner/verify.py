@@ -54,6 +54,8 @@ def verify(spec: JobSpec, code: Path, say: Callable[[str], None]) -> Verdict:
     changes = {
         "exact": True,
         "compress": None,
+        "shard": None,
+        "memory_limit": None,
         "checkpoint": CheckpointPolicy(every=None),
         "resources": spec.resources.model_copy(update={"gpu": gpus}),
     }

@@ -9,7 +9,7 @@ from surefoot.checkpoints.catalog import Artifacts, Manifest
 from surefoot.protocol.reports import Record, Request
 
 Activity = Literal["script", "data", "compute", "waiting", "communication", "parked"]
-Blame = Literal["script", "node", "storage", "unshared", "gpu"]
+Blame = Literal["script", "node", "storage", "unshared", "gpu", "memory"]
 
 
 # From a worker.
@@ -89,9 +89,24 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Stateless:
-    """No member of this generation holds the state."""
+    """The members of this generation do not hold the whole state between them."""
 
     generation: int
+    why: str = ""  # if they hold some
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What this worker holds of a sharded job's state. It is sent whenever it changes."""
+
+    shards: int
+    bytes: int
+    total_shards: int
+    total_bytes: int  # of one copy
+    short: int  # shards with fewer copies than the spec asks for
+    least: int | None  # workers like this one that have room for all. None if no number has.
+    room: int  # bytes that it has for shards
+    placed: bool  # or the job must not train before it has that many workers
 
 
 @dataclass(frozen=True)
@@ -138,6 +153,13 @@ class NotSaved:
 
 
 @dataclass(frozen=True)
+class NothingToSave:
+    """Answers a `Save`, in a loop that has not begun to train."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
 class Trace:
     """A checksum of each piece of state after this many steps, under `surefoot verify`."""
 
@@ -179,6 +201,7 @@ class Failed:
     # "script" ends the job, unless the worker was only joining it. "node" blames the machine.
     # "storage" cannot be read just now, which is nobody's fault.
     # "unshared": its node does not see the job's files, which ends only a job that has not begun.
+    # "memory": it has passed the job's `memory_limit`.
     # "gpu": torch cannot use the one that it was given.
     blame: Blame = "script"
     joining: bool = False
@@ -193,6 +216,7 @@ class Begin:
 
     founder: bool
     generation: int  # higher than that of any worker before a founder
+    node: str = ""
 
 
 @dataclass(frozen=True)
@@ -209,6 +233,7 @@ class Regroup:
     generation: int
     members: tuple[str, ...]
     beat_every: float = 0.0  # seconds, at the most often: a large group beats more slowly
+    leaving: tuple[str, ...] = ()  # members that are to hand their shards over
 
 
 @dataclass(frozen=True)
@@ -401,12 +426,14 @@ Message = (
     | Admitted
     | Stepped
     | Stateless
+    | Holding
     | Broken
     | Reached
     | Notice
     | Saved
     | Best
     | NotSaved
+    | NothingToSave
     | Trace
     | Results
     | Finished

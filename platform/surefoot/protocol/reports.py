@@ -70,6 +70,7 @@ class Orders:
         frozenset()
     )  # nodes that have not answered the controller just now
     least: int = 1  # the job's `workers.min`, which may have changed since its launch
+    most: int | None = None  # and its `workers.max`
     requests: tuple[Request, ...] = ()  # the latest, answered or not
 
 
@@ -84,6 +85,7 @@ class WorkerInfo:
     # Totals since it started, under "data", "compute", "waiting" and "communication".
     seconds: dict[str, float] = field(default_factory=dict)
     # The latest "cpu_percent" and "memory_bytes", and on CUDA "gpu_percent" and "gpu_memory_bytes".
+    # In a sharded job: "shards", "shard_bytes", and how many of the job's are "short_shards".
     usage: dict[str, float] = field(default_factory=dict)
 
 
@@ -130,6 +132,8 @@ class Event:
     | worker_stuck | stack |
     | drain | node |
     | partition, partition_healed | nodes |
+    | shards_moved | bytes |
+    | shards_lost, copies_short, copies_restored | |
     | resized | workers, seconds |
     | recovered | seconds, steps_redone (None if a torchrun script's is unknown) |
     | rollback | steps: how many are undone; to: the step, unless it is a torchrun script's own |
@@ -167,6 +171,7 @@ class Report:
     total_steps: int | None = None
     workers: tuple[WorkerInfo, ...] = ()  # all that hold resources, leaving ones included
     useful_workers: int | None = None  # micro-batches in a step: more workers would sit idle
+    least_workers: int | None = None  # that have room for a sharded job's state
     avoid: frozenset[str] = frozenset()  # nodes that should get none of this job's new workers
     digest: str | None = None
     error: str | None = None  # of a failed job; the user's traceback first

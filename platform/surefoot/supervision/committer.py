@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.catalog import STATE
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch, MetricPoint
 from surefoot.storage import Storage
@@ -170,11 +171,14 @@ class Committer:
         # ones queued behind it, which soon would be.
         outnumbered = self._queued - number >= self._launch.spec.checkpoint.keep
         outnumbered &= manifest.step not in self._scores
+        if self._launch.spec.shard is not None:  # no later one could store its loop's record
+            outnumbered = False
         if (manifest.name < self._newest or outnumbered) and saved.asked is None:
             return
         try:
             if not self._may_write():
                 return
+            manifest = self._with_earlier_records(manifest)
             if missing := self._missing(manifest):
                 raise FileNotFoundError(f"the supervisor's node cannot see {', '.join(missing)}")
             rows = json.dumps([(it.time, it.name, it.step, it.value) for it in metrics]).encode()
@@ -191,6 +195,17 @@ class Committer:
             self._choose_best()
             self._prune(manifest.name)
         self.results.put(Committed(saved))
+
+    def _with_earlier_records(self, manifest: catalog.Manifest) -> catalog.Manifest:
+        """No one worker knows all files of a record whose tensors are sharded."""
+        if not manifest.unstored or (before := catalog.newest_resumable(self._job)) is None:
+            return manifest
+        folders = {path: path.split("/")[-2] for path in before.files if "/" in path}
+        found = {
+            path: before.files[path] for path, it in folders.items() if it in manifest.unstored
+        }
+        unstored = [it for it in manifest.unstored if it not in folders.values()]
+        return manifest.model_copy(update={"files": found | manifest.files, "unstored": unstored})
 
     def _score(self, best: m.Best) -> None:
         self._scores[best.step] = best.value
@@ -269,7 +284,7 @@ class Committer:
 
 def _merged(written: list[m.Saved]) -> m.Saved:
     """The manifest of the worker that wrote the state, with the files of all."""
-    first = max(written, key=lambda saved: len(saved.manifest.objects))
+    first = max(written, key=lambda saved: STATE in saved.manifest.files)
     files = {name: file for saved in written for name, file in saved.manifest.files.items()}
     return replace(
         first,

@@ -45,7 +45,8 @@ class Membership(Recovery):
                     self._rounds, self._failed_groups = message.rounds, 0
             case m.Hello():
                 self.founder = self.founder or worker
-                self.roster.send(worker, m.Begin(worker is self.founder, generation.number))
+                begin = m.Begin(worker is self.founder, generation.number, worker.node)
+                self.roster.send(worker, begin)
             case m.Restored():
                 self.failures.restore(message.step)
             case m.Ready() if worker.status is Status.STARTING:
@@ -63,7 +64,15 @@ class Membership(Recovery):
             case m.Stepped() if current and not generation.stepped:
                 self._stepped(now, message.step, message.gap)
             case m.Stateless() if ours:
+                if message.why:
+                    text = f"{message.why} The job goes back to its newest checkpoint."
+                    self.roster.emit("shards_lost", text)
                 self._lose_state(now)
+            case m.NothingToSave():
+                self.saved(message.generation, committed=True)
+            case m.Holding():
+                if why := self.sharding.hear(worker, message, self.members):
+                    self.end(now, Outcome("failed", why, error=why))
             case m.Broken() if current:
                 self._broken_at = now
                 self._fail_group(now, now, f"{worker.id}: {message.reason[:1000]}")
@@ -137,7 +146,8 @@ class Membership(Recovery):
 
     @property
     def _needed(self) -> int:
-        return min(self.spec.workers.min, self.roster.wanted or self.spec.workers.min)
+        asked = min(self.spec.workers.min, self.roster.wanted or self.spec.workers.min)
+        return max(asked, self.sharding.least)
 
     def _found(self, now: float) -> None:
         if (founder := self._anchors()) and len(ready := founder + self._ready()) >= self._needed:
@@ -161,18 +171,20 @@ class Membership(Recovery):
     def _all_must_go(self) -> bool:
         if self.roster.orders.stop:
             return True
-        if self._staying() or self._ready():
+        staying, least = self._staying(), self.sharding.least
+        if staying == self.members or len(staying) + len(self._ready()) >= least:
             return False
         # Members that are only being moved wait for their successors, and hand over in memory.
-        return not self.roster.wanted or all(map(self.roster.under_notice, self.members))
+        unnoticed = [member for member in self.members if not self.roster.under_notice(member)]
+        return self.roster.wanted < least or len(unnoticed) < min(least, len(self.members))
 
     def _wants_boundary(self, now: float) -> bool:
         if self._all_must_go():
             return now >= self._save_after
         self._save_after = 0.0
-        shrinking = 0 < len(self._staying()) < len(self.members)
+        shrinking = self.sharding.least <= len(self._staying()) < len(self.members)
         # One that is out of touch would not hear of the next generation.
-        return not self.unheard and (shrinking or bool(self._ready()))
+        return not self.unheard and (shrinking or bool(self._ready()) or self.sharding.repair_due)
 
     def _at_boundary(self, now: float) -> None:
         orders, step = self.roster.orders, self.generation.parked[self.members[0].id]
@@ -184,13 +196,21 @@ class Membership(Recovery):
             self.breakpoint = step
             return
         staying, ready = self._staying(), self._ready()
+        if self._waits_for_room() and len(staying) + len(ready) < self.sharding.least:
+            return
         if not any(member.admitted for member in staying):  # the state must be handed over first
             staying = self.members
+        # So must its shards, after which a member leaves at the next boundary.
+        needed = {it for it in self.members if it.holding and it.holding.shards} | set(staying)
+        staying, self.sharding.repair_due = [it for it in self.members if it in needed], False
         for member in sorted(set(self.members) - set(staying), key=self.members.index):
             self._dismiss(now, member, self.spec.step_timeout)  # it may be writing a checkpoint
         if ready or staying != self.members:
             self._resizing_since = now
         self._plan(now, staying + ready)
+
+    def _waits_for_room(self) -> bool:
+        return any(it.holding and not it.holding.placed for it in self.members)
 
     def _save_and_go(self, now: float, step: int) -> bool:
         """False if the checkpoint has failed, and training must go on."""
@@ -198,7 +218,8 @@ class Membership(Recovery):
         if generation.save_sent is None:
             generation.save_sent = now
             order = m.Save(generation.number, "stop" if stop else "drain")
-            self.roster.send(self.members[0], order)
+            for member in self.members if self.spec.shard else self.members[:1]:
+                self.roster.send(member, order)
         elif generation.saved and stop:
             self.end(
                 now,
@@ -239,9 +260,12 @@ class Membership(Recovery):
             failed = " The last try failed; see the events." if self._save_after else ""
             return f"Stopping at the next step boundary, with a checkpoint.{failed}"
         starting = len(self.roster.having(Status.STARTING, Status.READY)) - apart
+        if self._waits_for_room():
+            return f"Waiting for {_workers(self.sharding.least)}, which its state needs."
         doing = "Recovering" if self.failures.recovering else "Training"
         more = f", with {starting} more starting" if starting else ""
-        return f"{doing} on {_workers(len(self.members))}{more}.{cut_off}"
+        text = f"{doing} on {_workers(len(self.members))}{more}.{cut_off} {self.sharding.warning}"
+        return text.rstrip()
 
 
 def _workers(count: int) -> str:

@@ -11,6 +11,7 @@ from surefoot.supervision.generation import Generation
 from surefoot.supervision.machine import ABRUPT_GRACE, Machine
 from surefoot.supervision.partitions import Partitions
 from surefoot.supervision.roster import Status, WorkerRecord
+from surefoot.supervision.sharding import Sharding
 
 _FAILED_GROUPS_TO_HALVE = 3
 
@@ -23,6 +24,7 @@ class Recovery(Machine, ABC):
         self.generation = Generation(0, 0.0)
         self.founder: WorkerRecord | None = None
         self.partitions = Partitions(self.roster, self.spec.heartbeat_timeout)
+        self.sharding = Sharding(self.spec, self.roster)
         self.unheard: list[WorkerRecord] = []  # members that may be training on, out of touch
         self._unheard_since = 0.0
         self._broken_at: float | None = None  # a connection, which no known loss explains
@@ -38,7 +40,14 @@ class Recovery(Machine, ABC):
             if member.status is not Status.MEMBER:
                 member.status, member.progressed = Status.MEMBER, now
         names, beat_every = tuple(w.id for w in members), self.deadlines.beat_every(len(members))
-        self._send_members(m.Regroup(self.generation.number, names, beat_every))
+        leaving = tuple(it.id for it in self._handing_over())
+        self._send_members(m.Regroup(self.generation.number, names, beat_every, leaving))
+
+    def _handing_over(self) -> list[WorkerRecord]:
+        """Members that should go, if the others have room for their shards."""
+        excess = set(self.roster.excess()) if self.spec.shard else set()
+        leaving = [member for member in self.members if member in excess]
+        return leaving if len(self.members) - len(leaving) >= self.sharding.least else []
 
     def _send_members(self, message: m.Message) -> None:
         for member in self.members:
@@ -47,6 +56,8 @@ class Recovery(Machine, ABC):
     def _failed(self, now: float, worker: WorkerRecord, failure: m.Failed) -> None:
         if failure.blame == "storage":
             self._lose(now, worker, "storage", f"{failure.summary}\n{failure.traceback}")
+        elif failure.blame == "memory":
+            self._lose(now, worker, "memory", failure.summary)
         elif failure.blame == "unshared" and self.failures.has_stepped:
             self._lose(now, worker, "refused", f"it could not join. {failure.summary}")
         elif failure.blame in ("node", "gpu"):
@@ -75,6 +86,7 @@ class Recovery(Machine, ABC):
             failures.interrupt(since, worker.id)
             self.generation.broken, self.generation.check_sent = True, None
             self._broken_at, self._failed_groups = None, 0
+            self.sharding.repair_due = self.spec.shard is not None
             if worker.admitted or worker is self.founder or not self.members:
                 self._holder_lost = cause, why
             if cause == "stuck":
@@ -101,6 +113,7 @@ class Recovery(Machine, ABC):
                 self.roster.dismiss(now, worker, "restart", ABRUPT_GRACE)
         self.members, self.founder, self.breakpoint = [], None, None
         self._rounds, self._failed_groups = 0, 0
+        self.sharding.repair_due, self.sharding.short = False, 0
         self._broken_at, self._holder_lost = None, None
         self.generation = Generation(self.generation.number + 1, now)
 

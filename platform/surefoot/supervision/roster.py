@@ -46,6 +46,7 @@ class WorkerRecord:
     admitted: bool = False
     noticed: bool = False  # it has asked to leave
     deadline: float = 0.0  # for its exit
+    holding: m.Holding | None = None  # in a sharded job
     exit_code: int | None = None  # that its script has given to `os._exit`
 
     @property
@@ -218,6 +219,12 @@ class Roster:
 
         def usage(worker: WorkerRecord) -> dict[str, float]:
             own = worker.beat.usage
+            if (holding := worker.holding) is not None and holding.placed:
+                own = own | {
+                    "shards": holding.shards,
+                    "shard_bytes": holding.bytes,
+                    "short_shards": holding.short,
+                }
             return own | {"speed": min(1, own["speed"] / fastest)} if "speed" in own else own
 
         return tuple(

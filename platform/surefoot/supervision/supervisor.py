@@ -96,6 +96,7 @@ class Supervisor:
             total_steps=total_steps,
             workers=machine.roster.describe(machine.members[0].id if machine.members else None),
             useful_workers=self._useful_workers,
+            least_workers=machine.sharding.least if isinstance(machine, Membership) else None,
             avoid=machine.roster.avoided(self._now()),
             digest=final.digest if final else None,
             error=final.error if final else None,

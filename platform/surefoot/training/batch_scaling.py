@@ -76,7 +76,8 @@ class ScaledBatches(BatchScaling):
     def share(self, offset: int, micro_batches: int) -> range:
         each = self.batching.micro_batches
         mine, first = self._group.share(each * self.factor), offset % self.factor * each
-        return range(max(mine.start - first, 0), min(mine.stop - first, micro_batches))
+        start = mine.start - first if mine.start >= first else (mine.start - first) % mine.step
+        return range(start, min(mine.stop - first, micro_batches), mine.step)
 
     def batch(self, source: Source) -> Batch:
         position = self._state.position

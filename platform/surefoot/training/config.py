@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from surefoot.jobs.methods import Scaling, Sync
+from surefoot.jobs.methods import Scaling, Shard, Sync
 from surefoot.jobs.spec import JobSpec
 from surefoot.training import devices
 
@@ -24,6 +24,8 @@ class Config:
     verifying: bool = False  # shorten epochs and evaluations, and trace the state
     scaling: Scaling | None = None
     sync: Sync = field(default_factory=Sync)
+    shard: Shard | None = None
+    memory_limit: int | None = None  # bytes on the device
 
     @staticmethod
     def settings_in(spec: JobSpec) -> dict[str, Any]:
@@ -34,12 +36,16 @@ class Config:
             "threads": spec.resources.threads,
             "scaling": spec.scaling,
             "sync": spec.sync,
+            "shard": spec.shard,
+            "memory_limit": spec.memory_limit,
         }
 
     def configure_torch(self) -> None:
         if self.threads is not None:
             torch.set_num_threads(self.threads)
         devices.select(self.device)
+        if self.memory_limit is not None:
+            devices.limit_memory(self.device, self.memory_limit)
         self.enforce_determinism()
 
     def enforce_determinism(self) -> None:

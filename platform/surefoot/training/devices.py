@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot import gpus
+from surefoot import gpus, linux
 
 CPU = torch.device("cpu")
 GPU = "cuda"  # the type of device; the tests put a fake one in its place
@@ -127,6 +127,25 @@ def free_bytes(device: torch.device) -> int:
     api = _api()
     cached = api.memory_reserved(device) - api.memory_allocated(device)
     return api.mem_get_info(device)[0] + cached
+
+
+def limit_memory(device: torch.device, limit: int) -> None:
+    if total := total_bytes(device):
+        _api().set_per_process_memory_fraction(min(1.0, limit / total), device)
+
+
+def total_bytes(device: torch.device) -> int | None:
+    """None for the host, whose memory is shared with others."""
+    return _api().mem_get_info(device)[1] if device.type == GPU else None
+
+
+def used_bytes(device: torch.device) -> int:
+    """With what has been freed, and is kept for later."""
+    return _api().memory_reserved(device) if device.type == GPU else linux.own_memory()
+
+
+def return_freed_memory(device: torch.device) -> None:
+    release_cached_memory() if device.type == GPU else linux.trim_heap()
 
 
 def usage(device: torch.device) -> dict[str, float]:

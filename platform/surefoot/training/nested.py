@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surefoot.training import devices
+from surefoot.training.sharded_tensor import ShardedTensor, per_tensor
 
 
 def copy_to(value: Any, device: torch.device) -> Any:
@@ -42,6 +43,8 @@ def copy_to(value: Any, device: torch.device) -> Any:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's values in row-major order, whatever its type and device."""
+    if isinstance(tensor, ShardedTensor):
+        tensor = tensor.whole()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     flat = tensor.detach().resolve_conj().cpu().reshape(-1).contiguous()
@@ -50,6 +53,10 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
     """One integer sum of each tensor's bits: one read of memory, on the tensor's device."""
+    return per_tensor(_fingerprints, tensors, "the fingerprints")
+
+
+def _fingerprints(tensors: list[Tensor]) -> list[int]:
     sums: list[Tensor | float] = []
     for tensor in tensors:
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()

@@ -30,8 +30,10 @@ class Once:
     _own: tuple[bytes, Any] | None = field(default=None)  # kept if the round is run again
 
     def compute(self) -> RoundMessage[None]:
+        self.group.confirm_call(more_to_serve=True)
+        own = self.call() if self.group.rank == 0 else None
         self.group.confirm_call()
-        self.result = self.group.broadcast(self.call() if self.group.rank == 0 else None)
+        self.result = self.group.broadcast(own)
         return RoundMessage(None)
 
     def call(self) -> bytes:

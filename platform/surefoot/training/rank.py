@@ -65,7 +65,7 @@ class RankRun:
             "and cache. To train with run.steps, remove kind from the spec."
         )
 
-    track = merge = steps = evaluate = predict = once = _refuse
+    track = merge = steps = evaluate = predict = once = build = save = _refuse
     state = property(_refuse)
 
 

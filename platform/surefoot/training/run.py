@@ -25,10 +25,12 @@ from surefoot.training.loop import Steps
 from surefoot.training.once import Once, receive
 from surefoot.training.rank import RankRun
 from surefoot.training.session import Session
+from surefoot.training.sharding import on_disk
 from surefoot.training.variables.kinds import Public
 
 Collate = Callable[[list[Any]], Any]
 Result = TypeVar("Result")
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class Data(TypedDict, total=False):
@@ -124,6 +126,19 @@ class Run(Public):
         if session.loop is not None:
             raise TrainingError("Call run.track before a loop or between two, not inside one.")
         session.state.tracked = session.state.tracked.plus(objects)
+        session.strategy.track(session.state.tracked)
+
+    def build(self, fn: Callable[[], Model]) -> Model:
+        """`fn().to(run.device)`. With `shard: full`, the model is never whole in memory."""
+        config = self._session.config
+        if config.shard is None or config.shard.level != "full":
+            return fn().to(self.device)
+        return cast(Model, on_disk.build(fn, self.device, config.cache_dir))
+
+    def save(self, model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
+        """The leader writes its `state_dict` as safetensors, one tensor at a time."""
+        if self._session.is_leader(caller()):
+            on_disk.save(model, Path(path))
 
     def merge(self, module: torch.nn.Module, /, **rules: str) -> None:
         """Say how the micro-batches' changes to each of these buffers add up to the whole batch's.

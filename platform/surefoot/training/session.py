@@ -53,7 +53,7 @@ class Session:
         self.progress = progress
         self.state = TrainingState(config.device)
         self.journal = Journal(self.state)
-        self.strategy = strategy_for(config)(config, self.state, group, self.run_round)
+        self.strategy = strategy_for(config)(config, self.state, group, self.run_round, self)
         self.loop: OpenLoop | None = None  # the one whose body is running
         self.left_before = 0  # the step that the last loop was to end at, if the script left it
         self.in_round = False  # and so perhaps inside `loss_fn` or an evaluation function
@@ -92,6 +92,7 @@ class Session:
                 yield
         finally:
             self.in_round = False
+            self.strategy.release()
 
     def run_once(self, call: Call, once: Once) -> None:
         with self.sharing_out(reseed_own=False):
@@ -185,6 +186,12 @@ class Session:
 
     def is_leader(self, line: str) -> bool:
         return True
+
+    def apart(self) -> bool:
+        return False
+
+    def rejoin(self) -> bool:
+        return False
 
     def end_leaders_block(self) -> None:
         """Afterwards every worker has what the leader has written and set since `is_leader`."""

@@ -52,6 +52,7 @@ class Api:
     device_count = staticmethod(lambda: 1)
     current_device = utilization = staticmethod(lambda *_: 0)
     set_device = synchronize = empty_cache = current_stream = staticmethod(lambda *_: None)
+    set_per_process_memory_fraction = staticmethod(lambda *_: None)
     device = stream = staticmethod(nullcontext)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
 

@@ -46,7 +46,9 @@ def split(micro_batches: int, workers: int, costs: tuple[Cost, ...] = ()) -> lis
 class Balance:
     """Serves one generation."""
 
-    def __init__(self, workers: int, enabled: bool) -> None:
+    def __init__(self, workers: int, enabled: bool, interleaved: bool = False) -> None:
+        """If `interleaved`, workers take the micro-batches in turn, so that they end in order."""
+        self._interleaved = interleaved
         self.costs: tuple[Cost, ...] = ()  # as last measured
         self._workers = workers
         self._enabled = enabled
@@ -54,6 +56,8 @@ class Balance:
         self._timings = deque[list[Timing]]()
 
     def shares(self, micro_batches: int) -> list[range]:
+        if self._interleaved:
+            return [range(rank, micro_batches, self._workers) for rank in range(self._workers)]
         return split(micro_batches, self._workers, self._split_by)
 
     def speed(self, rank: int) -> float:

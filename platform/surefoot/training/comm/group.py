@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,15 +14,24 @@ from surefoot.training.comm.transport import Pending, Transport
 from surefoot.training.devices import CPU
 from surefoot.training.progress import Progress
 
+Result = TypeVar("Result")
+
 
 class WorkerGroup:
     """A group of one. `ElasticGroup` is the same for many, and changes its members."""
 
+    can_grow = False
     transport: Transport  # there when `size` is above 1
 
     def __init__(self, progress: Progress) -> None:
         self.rank = 0
         self.size = 1
+        self.generation = self.rounds = 0
+        self.worker, self.node = "local", ""  # this one's
+        self.members: tuple[str, ...] = (self.worker,)
+        self.leaving = False  # this worker is to hand its shards over
+        # In a sharded job: gives other members the shards that they ask for, until none does.
+        self.serve: Callable[[], None] | None = None
         self.balance = Balance(1, enabled=False)
         self.shares_memory = False  # all members can open each other's memory
         self.compress = False  # sums travel as bfloat16
@@ -35,13 +45,26 @@ class WorkerGroup:
     def run_round(
         self, call: Call, work: Callable[[], RoundMessage[Body]]
     ) -> list[RoundMessage[Body]]:
-        return [work()]
+        messages = [work()]
+        self.rounds += 1
+        return messages
+
+    def while_served(self, work: Callable[[], Result]) -> Result:
+        """For transfers that the others join from within `serve`, in a round or outside one."""
+        return work()
+
+    def report_lost(self, why: str) -> NoReturn:
+        """The members no longer hold the whole state between them."""
+        raise AssertionError(why)
 
     def raise_if_outdated(self) -> None:
         """Abandon the round's work if the members have changed."""
 
-    def confirm_call(self) -> None:
-        """Make sure that all are in the same round. Must come before the round's first transfer."""
+    def confirm_call(self, more_to_serve: bool = False) -> None:
+        """Make sure that all are in the same round. Must come before the round's first transfer.
+
+        Until then, this worker serves shards. With `more_to_serve`, it does until the next call.
+        """
 
     def doing(self, activity: Activity) -> AbstractContextManager[None]:
         """Account for this block's time, and show the supervisor that this worker is not stuck."""
@@ -75,6 +98,10 @@ class WorkerGroup:
         with self.doing("waiting"):
             self.transport.wait(self.transport.all_gather(everyone.flatten(), mine))
         return everyone.tolist()
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """The same, for any number of bytes."""
+        return [data]
 
     def broadcast(self, data: bytes | None) -> bytes:
         """The first worker's bytes. The others pass None."""

@@ -47,6 +47,18 @@ class RunRound(Protocol):
         """Everyone's message, by rank. After a failure `work` is run again, in a new group."""
 
 
+class Script(Protocol):
+    """Where this worker is in the script, beside the others."""
+
+    in_round: bool  # and so perhaps inside `loss_fn` or an evaluation function
+
+    def apart(self) -> bool:
+        """In a block under `run.is_leader`, or after one with no round since."""
+
+    def rejoin(self) -> bool:
+        """End that block. True, on all workers, if it takes a round to bring them together."""
+
+
 def caller(depth: int = 2) -> str:
     """The line of the script that called into the library."""
     frame = sys._getframe(depth)

@@ -6,6 +6,8 @@ anything is sent. If one was wrong, the worker computes its share again and wait
 so the result is the same to the bit.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,9 @@ class WrongAssumption(Exception):
 
 
 class Assumptions:
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = True) -> None:
         self._conditions: list[Tensor] = []
-        self._paused_until = 0
+        self._paused_until = 0 if enabled else math.inf
 
     def allowed(self, step: int) -> bool:
         return step >= self._paused_until

@@ -10,6 +10,7 @@ from surefoot.training.forward import metrics
 from surefoot.training.forward.buffers import set_buffer
 from surefoot.training.forward.modules import Modules
 from surefoot.training.nested import fingerprints
+from surefoot.training.sharded_tensor import ShardedTensor
 from surefoot.training.state.training_state import TrainingState
 from surefoot.training.variables.scanner import Scan
 
@@ -37,7 +38,9 @@ class ModuleWatch:
         return {
             key: it
             for key, it in found.items()
-            if it is not None and it.layout == torch.strided and not torch.nn.parameter.is_lazy(it)
+            if it is not None
+            and it.layout == torch.strided
+            and not (torch.nn.parameter.is_lazy(it) or isinstance(it, ShardedTensor))
         }
 
     def _summaries(self) -> dict[tuple[str, str], Any]:

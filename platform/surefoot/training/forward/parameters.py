@@ -16,15 +16,22 @@ from surefoot.torch_private import OperatorWatch, memory_id, version
 from surefoot.training.errors import TrainingError
 from surefoot.training.forward import changes
 from surefoot.training.forward.changes import Changes
+from surefoot.training.sharded_tensor import ShardedTensor
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not isinstance(tensor, ShardedTensor)
 
 
 class Parameters:
     def __init__(self, parameters: Mapping[str, Tensor], written: Collection[str]) -> None:
         """Only those that are known to be `written` are copied. The probe finds them."""
         self.all = parameters
+        # A sharded one refuses changes by itself.
+        self.plain = {name: it for name, it in parameters.items() if _has_memory(it)}
         self._kept: dict[str, tuple[Tensor, Tensor]] = {}  # each one's memory, and a copy of it
         self._marks = self._mark()
-        for name in parameters.keys() & written:
+        for name in self.plain.keys() & written:
             self.keep(name)
 
     @property
@@ -43,7 +50,7 @@ class Parameters:
     @contextmanager
     def watching_memory(self) -> Iterator[None]:
         """Finds those that are given other memory, as by `weight.data = ...`."""
-        before = {name: it.data for name, it in self.all.items() if it.layout == torch.strided}
+        before = {name: it.data for name, it in self.plain.items()}
         try:
             yield
         finally:
@@ -91,14 +98,13 @@ class WriteWatch(OperatorWatch):
         super().__init__()
         self._parameters = parameters
         self._names = defaultdict[int, list[str]](list)
-        for name, parameter in parameters.all.items():
-            if parameter.layout == torch.strided:
-                self._names[memory_id(parameter)].append(name)
+        for name, parameter in parameters.plain.items():
+            self._names[memory_id(parameter)].append(name)
 
     def run(self, name: str, arguments: dict[str, Any], written: list[str], call: Any) -> Any:
         for target in map(arguments.get, written):
             for tensor in target if isinstance(target, list | tuple) else [target]:
-                if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                if isinstance(tensor, Tensor) and _has_memory(tensor):
                     for parameter in self._names.get(memory_id(tensor), ()):
                         self._parameters.keep(parameter)
         return call()

@@ -1,7 +1,7 @@
 """One `step.backward`: compute this worker's micro-batches, reduce, and commit with the round."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -60,6 +60,7 @@ class BackwardSummary:
     """What a worker tells the others of its micro-batches."""
 
     rows: list[Row]
+    numbers: list[int]  # of their micro-batches
     unused: str  # a bit mask, in hex, of the parameters that got no bucketed gradient
     double: bool  # the loss is float64
     squared_norms: list[float]  # of each micro-batch's gradient, if the noise was sampled
@@ -68,6 +69,12 @@ class BackwardSummary:
 
     def __post_init__(self) -> None:
         self.rows = [Row(*row) for row in self.rows]
+
+
+def rows_in(summaries: Iterable[BackwardSummary]) -> list[Row]:
+    """In the job's order."""
+    rows = {n: row for it in summaries for n, row in zip(it.numbers, it.rows, strict=True)}
+    return [rows[number] for number in sorted(rows)]
 
 
 @dataclass
@@ -237,7 +244,13 @@ class Backward:
         unused = sum(1 << i for i, it in enumerate(reducer.parameters) if it not in reducer.used)
         unruled = sorted({name for _, _, more in pieces for name in without_rule(more.changes)})
         summary = BackwardSummary(
-            done.rows, f"{unused:x}", self._double, done.squared_norms, unruled, reducer.incomplete
+            rows=done.rows,
+            numbers=sorted(number for number, it in done.results.items() if it),
+            unused=f"{unused:x}",
+            double=self._double,
+            squared_norms=done.squared_norms,
+            unruled=unruled,
+            incomplete=reducer.incomplete,
         )
         in_order = self._request.in_order
         reports = {number: in_order.reports[number] for number in done.results} if in_order else {}
@@ -252,7 +265,7 @@ class Backward:
         if in_order := self._request.in_order:
             reports = {n: it for m in messages if m.tensors for n, it in m.tensors[2].items()}
             in_order.accept([reports[number] for number in sorted(reports)])
-        rows = [row for summary in summaries for row in summary.rows]
+        rows = rows_in(summaries)
         if not one_pass_suffices(rows):
             raise NeedsDivisors(all(row.one_term for row in rows))
         unruled = {name for summary in summaries for name in summary.unruled}
@@ -263,7 +276,7 @@ class Backward:
         """Add the sum to `.grad`, and set the carried state and what the forward pass changed."""
         position, reducer = self._state.position, self._reducer
         summaries = [message.body for message in messages]
-        rows = [row for summary in summaries for row in summary.rows]
+        rows = rows_in(summaries)
         weight = sum(row.loss_weight for row in rows)
         unused = -1
         for summary in summaries:

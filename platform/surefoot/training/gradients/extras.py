@@ -30,7 +30,7 @@ def total(pieces: Iterable[tree.Piece[Extras]], micro_batches: int) -> Extras:
     """The sum along the fixed tree. Workers that had nothing to send leave gaps between pieces."""
     covered: list[tree.Piece[Extras]] = []
     leaf = 0
-    for first, leaves, extras in pieces:
+    for first, leaves, extras in sorted(pieces, key=lambda piece: piece[0]):
         covered += [(empty, 1, Extras()) for empty in range(leaf, first)]
         covered.append((first, leaves, extras))
         leaf = first + leaves

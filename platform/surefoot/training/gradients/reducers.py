@@ -1,8 +1,9 @@
 """Sums micro-batch gradients across workers. Exact mode has its own way, in `exact_reducer.py`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 
 from torch import Tensor
 
@@ -98,8 +99,7 @@ class Reducer(ABC):
     ) -> list[tuple[Tensor, Tensor]]:
         """Add the committed sum to `.grad`. The `hooked` are returned with theirs instead."""
         held_back: dict[str, Tensor] = {}
-
-        def add(name: str, gradient: Tensor) -> None:
+        for name, gradient in chain(self._committed_sums(used), unbucketed.items()):
             parameter = self.parameters[name]
             gradient = gradient.to(parameter.device, parameter.dtype)
             if name in hooked:
@@ -107,16 +107,15 @@ class Reducer(ABC):
             else:
                 held = parameter.grad
                 parameter.grad = gradient if held is None else tree.add_tensors(held, gradient)
-
-        for number, bucket in enumerate(self.layout.buckets):
-            for name in bucket.offsets.keys() & used:
-                add(name, self.buckets.view(name))
-            self.buckets.release(number)
-        for name, gradient in unbucketed.items():
-            add(name, gradient)
         self._pool += self._in_use
         self._committed, self._watch = True, None
         return [(it, held_back[name]) for name, it in self.parameters.items() if name in held_back]
+
+    def _committed_sums(self, used: set[str]) -> Iterator[tuple[str, Tensor]]:
+        for number, bucket in enumerate(self.layout.buckets):
+            for name in bucket.offsets.keys() & used:
+                yield name, self.buckets.view(name)
+            self.buckets.release(number)
 
     def close(self) -> None:
         self._pool = []

@@ -21,7 +21,7 @@ from surefoot.training.state import guards
 
 @dataclass
 class _Terms:
-    micro_batches: list[tuple[int, dict[str, tuple[float, float]]]]  # samples, and terms by site
+    micro_batches: list[tuple[int, dict[str, tuple[float, float]]]]  # number, and terms by site
 
 
 def site_of(line: str, ordinal: int, function: Callable[..., Any]) -> str:
@@ -104,14 +104,14 @@ class WholeBatch:
                     with forward_state.micro_batch():
                         returned, terms = request.forward(number, state, group)
                         read = {term.site: term.read() for term in terms}
-                        found += [(sizes[number], read)] * (returned is not None)
+                        found += [(number, read)] * (returned is not None)
                         del returned, terms
             return RoundMessage(_Terms(found))
 
         messages = self._session.run_round(self._call("for its divisors"), work)
-        counted = [it for message in messages for it in message.body.micro_batches]
-        totals = totals_of(terms for _, terms in counted)
-        return replace(request, totals=totals, counted=sum(size for size, _ in counted))
+        counted = dict(it for message in messages for it in message.body.micro_batches)
+        totals = totals_of(counted[number] for number in sorted(counted))
+        return replace(request, totals=totals, counted=sum(sizes[number] for number in counted))
 
     def _encoded(self) -> BackwardRequest:
         session, request = self._session, self._request

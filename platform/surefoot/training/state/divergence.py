@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.training import devices
 from surefoot.training.errors import TrainingError
+from surefoot.training.sharded_tensor import held, per_tensor
 from surefoot.training.state.position import Position
 from surefoot.training.state.training_state import TrainingState
 
@@ -18,18 +19,29 @@ Found = set[tuple[str, str]]  # a tensor's name, and "NaN" or "infinite"
 
 
 def _look(tensors: Mapping[str, Tensor]) -> Found:
-    # A finite sum proves it in one pass; an infinite one may only have overflowed.
-    values = {
-        name: it.detach()
-        if it.layout == torch.strided
-        else it.detach().to_sparse_coo().coalesce().values()
+    floats = {
+        name: it
         for name, it in tensors.items()
         if (it.is_floating_point() or it.is_complex()) and it.itemsize > 1
     }
-    proved = devices.read(it.sum().isfinite() for it in values.values())
-    doubtful = (name for name, finite in zip(values, proved, strict=True) if not finite)
+    found = per_tensor(_kinds, floats.values(), "the search for values that are not finite")
+    return {(name, kind) for name, kinds in zip(floats, found, strict=True) for kind in kinds}
+
+
+def _kinds(tensors: list[Tensor]) -> list[list[str]]:
+    # A finite sum proves it in one pass; an infinite one may only have overflowed.
+    values = [
+        it.detach()
+        if it.layout == torch.strided
+        else it.detach().to_sparse_coo().coalesce().values()
+        for it in tensors
+    ]
+    proved = devices.read(it.sum().isfinite() for it in values)
     tests = {"NaN": torch.isnan, "infinite": torch.isinf}
-    return {(n, kind) for n in doubtful for kind, test in tests.items() if test(values[n]).any()}
+    return [
+        [] if finite else [kind for kind, test in tests.items() if test(it).any()]
+        for it, finite in zip(values, proved, strict=True)
+    ]
 
 
 def note_by_design(state: TrainingState) -> None:
@@ -39,7 +51,9 @@ def note_by_design(state: TrainingState) -> None:
         state.position.by_design = sorted(_look(dict(state.tracked.weights())) - trained)
 
 
-def bad_tensors(state: TrainingState, *, only_nan_weights: bool = False) -> list[str]:
+def bad_tensors(
+    state: TrainingState, *, only_nan_weights: bool = False, only_held: bool = False
+) -> list[str]:
     """Infinity counts only in parameters and means: it is a running minimum's starting value."""
     tracked, by_design = state.tracked, state.position.by_design
     if by_design is None:
@@ -47,13 +61,15 @@ def bad_tensors(state: TrainingState, *, only_nan_weights: bool = False) -> list
     tensors = dict(tracked.weights())
     names = {parameter: name for name, parameter in tracked.parameters.items()}
     for owner, optimizer in () if only_nan_weights else tracked.optimizers.items():
-        for parameter, held in getattr(optimizer, "state", {}).items():
-            moments = held.items() if isinstance(held, dict) else ()
+        for parameter, its in getattr(optimizer, "state", {}).items():
+            moments = its.items() if isinstance(its, dict) else ()
             tensors |= {
                 f"{owner}'s {key} of {names.get(parameter)}": it
                 for key, it in moments
                 if isinstance(it, Tensor) and it.dim()
             }
+    if only_held:
+        tensors = {name: own for name, it in tensors.items() if (own := held(it)) is not None}
 
     def counts(name: str, kind: str) -> bool:
         slot = tracked.buffers.get(name)

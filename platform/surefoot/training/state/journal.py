@@ -57,7 +57,7 @@ class Journal:
             "variables": state.variables.save(only_this_loop=True),
         }
         for kind, content in contents.items():
-            measure = Encoder()
+            measure = Encoder(sharded=True)
             size = len(str(measure.encode(content, "the state")))
             size += sum(tensor.nbytes for tensor in measure.tensors)
             if kind == "variables" and size <= _INLINE_BYTES:

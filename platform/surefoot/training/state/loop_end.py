@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.training.nested import fingerprints
+from surefoot.training.sharded_tensor import ShardedTensor
 from surefoot.training.state.tracked import Tracked
 
 _SMALL = 8 << 20  # bytes of trained weights
@@ -34,8 +35,8 @@ def capture(tracked: Tracked, frozen_before: dict[str, int]) -> dict[str, Any]:
     gradients = {name: it.grad for name, it in tracked.parameters.items() if it.grad is not None}
     small = sum(it.nbytes for it in tracked.parameters.values() if it.requires_grad) <= _SMALL
     return {
-        "moments": moments if small else {},
-        "gradients": gradients if small else {},
+        "moments": _whole(moments) if small else {},
+        "gradients": _whole(gradients) if small else {},
         "weights": {name: it for name, it in tracked.weights() if name not in unchanged},
         "training": {name: module.training for name, module in tracked.modules.items()},
         "trainable": {name: it.requires_grad for name, it in tracked.parameters.items()},
@@ -48,6 +49,14 @@ def capture(tracked: Tracked, frozen_before: dict[str, int]) -> dict[str, Any]:
     }
 
 
+def _whole(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole(it) for key, it in value.items()}
+    if isinstance(value, list):
+        return [_whole(it) for it in value]
+    return value.whole() if isinstance(value, ShardedTensor) else value
+
+
 def _rates(optimizer: Optimizer) -> list[dict[str, float]]:
     groups = optimizer.param_groups
     return [{key: it for key, it in group.items() if type(it) is float} for group in groups]
@@ -56,7 +65,7 @@ def _rates(optimizer: Optimizer) -> list[dict[str, float]]:
 @torch.no_grad()
 def restore(tracked: Tracked, record: Snapshot, device: torch.device) -> None:
     """What does not fit is passed over here, and named when the whole state is loaded."""
-    saved = record.part("value")  # on the host, as a GPU may have no room for a second model
+    saved = record.part("value", lazy=True)  # on the host, as a GPU may lack room for two models
     weights: dict[str, Tensor] = dict(tracked.weights())
     for name, value in saved["weights"].items():
         if name in weights and weights[name].shape == value.shape:

@@ -14,7 +14,7 @@ from surefoot.training.nested import raw_bytes
 from surefoot.training.variables.namespaces import is_own
 
 
-def _within(path: str, thing: Any) -> Iterator[tuple[str, Optimizer]]:
+def optimizers_within(path: str, thing: Any) -> Iterator[tuple[str, Optimizer]]:
     """The optimisers among its attributes, in lists and dicts of those, and within those."""
     for key, value in getattr(thing, "__dict__", {}).items():
         items = {"": value}
@@ -24,7 +24,7 @@ def _within(path: str, thing: Any) -> Iterator[tuple[str, Optimizer]]:
         for suffix, item in items.items():
             if isinstance(item, Optimizer) and path.count(".") < 8:
                 yield f"{path}.{key}{suffix}", item
-                yield from _within(f"{path}.{key}{suffix}", item)
+                yield from optimizers_within(f"{path}.{key}{suffix}", item)
 
 
 class Tracked:
@@ -66,7 +66,9 @@ class Tracked:
         seen = set(map(id, found.values()))
         for root, thing in self.objects.items():
             # A scheduler points to its optimiser, but does not own it.
-            for name, optimizer in () if hasattr(thing, "get_last_lr") else _within(root, thing):
+            for name, optimizer in (
+                () if hasattr(thing, "get_last_lr") else optimizers_within(root, thing)
+            ):
                 if id(optimizer) not in seen:
                     seen.add(id(optimizer))
                     found[name] = optimizer

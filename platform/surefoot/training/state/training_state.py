@@ -5,7 +5,7 @@ import json
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -78,7 +78,7 @@ class TrainingState:
             "position": vars(self.position) | {"noise": asdict(self.position.noise)},
             "journal_blocks": _blocks(self.journal),
             "records": [list(map(list, records.kept)), records.loops, records.dropped],
-            "held": {name: [json.dumps(it.parts), it.tensors] for name, it in held.items()},
+            "held": {name: [json.dumps(it.parts), list(it.tensors)] for name, it in held.items()},
             "variables": self.variables.save(only_this_loop=False, records_dropped=records.dropped),
             "given": [self.given.first, self.given.last],
             "counters": [counter.value for counter in self.variables.counters()],
@@ -88,7 +88,7 @@ class TrainingState:
 
     def encode_tracked(self, encoder: Encoder) -> dict[str, Any]:
         """The tracked objects and `run.state`. Raises for what cannot be saved."""
-        tracked = self.tracked
+        tracked, plain, encoder = self.tracked, encoder, replace(encoder, sharded=True)
         parts = {
             _OBJECT + name: encoder.encode(thing.state_dict(), f"{name}.state_dict()")
             for name, thing in tracked.objects.items()
@@ -98,7 +98,7 @@ class TrainingState:
             for name, optimizer in tracked.optimizers.items()
             if name not in tracked.objects
         }
-        parts["values"] = encoder.encode(self.values, "run.state")
+        parts["values"] = plain.encode(self.values, "run.state")
         names = {parameter: name for name, parameter in tracked.parameters.items()}
         rest = {
             "versions": {
@@ -150,7 +150,7 @@ class TrainingState:
         modes, trainable = snapshot.part("training"), snapshot.part("trainable")
         for name, module in tracked.modules.items():
             module.training = modes.get(name, module.training)
-        gradients = snapshot.part("gradients")
+        gradients = snapshot.part("gradients", lazy=True)
         for name, parameter in tracked.parameters.items():
             parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
             _restore_gradient(parameter, gradients.get(name))
@@ -174,7 +174,7 @@ class TrainingState:
             if _OBJECT + name not in snapshot.parts:
                 return name
             if isinstance(thing := self.tracked.objects.get(name), nn.Module):
-                both = snapshot.part(_OBJECT + name), thing.state_dict()
+                both = snapshot.part(_OBJECT + name, lazy=True), thing.state_dict()
                 theirs, ours = ({k: getattr(v, "shape", 0) for k, v in it.items()} for it in both)
                 if theirs != ours:
                     return name
@@ -193,7 +193,7 @@ class TrainingState:
 
     def _restore_module(self, name: str, module: nn.Module, snapshot: Snapshot) -> None:
         # Weights are copied in from where they lie, as a GPU may have no room for a second model.
-        saved = OrderedDict(snapshot.part(_OBJECT + name))
+        saved = OrderedDict(snapshot.part(_OBJECT + name, lazy=True))
         if extra := {key for key in saved if key.endswith("_extra_state")}:
             saved |= snapshot.entries(_OBJECT + name, extra, self.device)
         torch_private.set_module_versions(saved, snapshot.part("versions").get(name))
@@ -217,7 +217,7 @@ class TrainingState:
             if isinstance(thing, nn.Module):
                 self._restore_module(name, thing, snapshot)
                 continue
-            saved = snapshot.part(part, self.device)
+            saved = snapshot.part(part, self.device, lazy=isinstance(thing, Optimizer))
             with optimizers.keeping_containers(family, defaults):
                 thing.load_state_dict(saved)
             if isinstance(thing, Optimizer):

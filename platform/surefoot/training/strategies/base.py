@@ -9,11 +9,13 @@ from torch import Tensor
 
 from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.protocol.messages import Holding
 from surefoot.training.comm.group import WorkerGroup
-from surefoot.training.comm.rounds import RunRound
+from surefoot.training.comm.rounds import RunRound, Script
 from surefoot.training.config import Config
 from surefoot.training.gradients.backward import BackwardResult
 from surefoot.training.gradients.request import BackwardRequest
+from surefoot.training.state.tracked import Tracked
 from surefoot.training.state.training_state import TrainingState
 
 
@@ -29,6 +31,7 @@ class Strategy(ABC):
     state: TrainingState
     group: WorkerGroup
     run_round: RunRound
+    script: Script
 
     @abstractmethod
     def backward(self, request: BackwardRequest) -> BackwardResult:
@@ -52,6 +55,33 @@ class Strategy(ABC):
     def load_state(self, snapshot: Snapshot) -> None:
         """Take what `export_state` gave, before `begin_loop`."""
         self.state.restore(snapshot)
+
+    def track(self, tracked: Tracked) -> None:
+        """The script has called `run.track`."""
+
+    def release(self) -> None:
+        """Code that not every worker runs has ended, and what was kept for it can go."""
+
+    # As the members change. Where each holds the whole state, there is little to do.
+
+    def found(self) -> None:
+        """This worker is the job's first, and has loaded whatever it starts from."""
+
+    def export_for_joiners(self) -> Snapshot:
+        return self.export_state(copy=False)
+
+    def receive(self, snapshot: Snapshot) -> None:
+        """On a joiner, at once. It is loaded only when the script has got that far."""
+
+    def start_moves(self) -> None:
+        """On all members, in the round of the change. It may be called again."""
+
+    def commit_moves(self) -> int:
+        """Returns how many bytes have moved."""
+        return 0
+
+    def holding(self) -> Holding | None:
+        return None
 
     @abstractmethod
     def begin_loop(self) -> None:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from surefoot import torch_private
 from surefoot.checkpoints.codec import memory_of
 from surefoot.training.data import generators
+from surefoot.training.sharded_tensor import ShardedTensor
 from surefoot.training.variables import files, iterators, kinds
 from surefoot.training.variables.kinds import ATOMS, Kind, kind_of
 from surefoot.training.variables.namespaces import Namespace
@@ -64,6 +65,12 @@ def can_build(cls: Any) -> bool:
         return False
     in_python = all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1])
     return in_python and kinds.kind_of_type(cls) is Kind.NAMED
+
+
+def _may_be_weight(value: Any) -> bool:
+    if isinstance(value, ShardedTensor):
+        return not value.shard_view.storage.dropped
+    return isinstance(value, Tensor) and kind_of(value) is Kind.ARRAY
 
 
 @dataclass(kw_only=True)
@@ -137,7 +144,7 @@ class Saver:
                     self._compound(value.__self__, kind_of(value.__self__)),
                     value.__name__,
                 ]
-            if isinstance(value, Tensor) and kind is Kind.ARRAY and (name := self._weight(value)):
+            if _may_be_weight(value) and (name := self._weight(value)):
                 return ["weight", name, value is self.weights[name]]
             if type(value).__module__.startswith("tqdm."):
                 return ["progress bar", name_of(type(value))]
@@ -164,7 +171,7 @@ class Saver:
 
     def _weight(self, tensor: Tensor) -> str | None:
         if self._views is None:
-            dense = {n: it for n, it in self.weights.items() if kind_of(it) is Kind.ARRAY}
+            dense = {n: it for n, it in self.weights.items() if _may_be_weight(it)}
             self._views = {memory_of(it): name for name, it in dense.items() if it.numel()}
         return self._views.get(memory_of(tensor))
 

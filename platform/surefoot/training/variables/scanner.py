@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from surefoot import torch_private
 from surefoot.training.data import generators
 from surefoot.training.nested import fingerprints
+from surefoot.training.sharded_tensor import ShardedTensor
 from surefoot.training.variables import code, iterators, kinds
 from surefoot.training.variables.kinds import ATOMS, MOST_ITEMS, Kind, kind_of
 from surefoot.training.variables.namespaces import Namespace
@@ -156,6 +157,8 @@ class _Walk:
         if kind is Kind.TUPLE:
             return cls, self._summary_of_items(value, path, foreign)
         node = self._scanner.nodes.get(name)
+        if node and isinstance(value, ShardedTensor) and value.shard_view.swapped:
+            node.cls, node.kind, node.reference = cls, kind, None  # the same variable as before
         if node is None or not (node.cls is cls and (name in self._tracked or node.is_of(value))):
             node = Node(cls, kind, foreign, _reference(value, kind))
         elif kind is Kind.COLLECTION and node.kind is Kind.NAMED:  # a dict has grown

@@ -32,7 +32,8 @@ class MicroBatchAdvice:
     def __init__(self, session: Session, most_workers: int, say: Callable[[str], None]) -> None:
         self._session, self._most_workers, self._say = session, most_workers, say
         self._start: tuple[float, float, int] | None = None
-        self._done = session.config.scaling is not None  # whose batch grows with the workers
+        # With scaling the batch grows with the workers, and with shards memory is short.
+        self._done = session.config.scaling is not None or session.config.shard is not None
 
     def before_backward(self, request: BackwardRequest) -> None:
         """On the leader."""

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from surefoot.checkpoints import catalog
-from surefoot.checkpoints.codec import Spares
-from surefoot.checkpoints.snapshot import STATE, Snapshot
-from surefoot.checkpoints.writing import SnapshotWriter
+from surefoot.checkpoints.catalog import STATE
+from surefoot.checkpoints.codec import Placeholder, Spares
+from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.checkpoints.writing import Slice, SnapshotWriter, file_name
 from surefoot.protocol import messages as m
 from surefoot.storage import Storage
 from surefoot.training.state.training_state import objects_in
@@ -37,8 +38,24 @@ class Draft:
     records: Mapping[str, Snapshot | None] = field(default_factory=dict)
     calls: int = 0
     final: bool = False
-    slice: Mapping[int, Tensor] = field(default_factory=dict)  # by the number of its file
+    slice: Slice = field(default_factory=dict)
+    awaited: bool = False  # it must be written, since no other worker has its slice
     writers: int = 1  # each has a slice, and the leader all the rest
+    # The folder of a record that the slices' first files are part of too, and how many those are.
+    sliced_record: tuple[str, int] = ("", 0)
+
+    @property
+    def sliced_tensors(self) -> list[Tensor]:
+        return [tensor for file in self.slice.values() for tensor in file.values()]
+
+    @property
+    def size(self) -> int:
+        return self.snapshot.size + sum(tensor.nbytes for tensor in self.sliced_tensors)
+
+
+def _room(size: int) -> int:
+    """How many of this size may wait."""
+    return min(_BACKLOG_COUNT, _BACKLOG_BYTES // (size + 1))
 
 
 class CheckpointWriter:
@@ -72,11 +89,11 @@ class CheckpointWriter:
             self._records = {
                 folder: record
                 for folder, held in draft.records.items()
-                if (record := held or self._records.get(folder))
+                if (record := held or self._records.get(folder)) and not record.sliced_files
             }
             self._deferred, self._deferred_check = draft, None
             self._deferred_until = self._queued_at + interval
-            must = draft.step == self._best_step or draft.snapshot.size > _BACKLOG_BYTES
+            must = draft.step == self._best_step or draft.size > _BACKLOG_BYTES
             if must or time.monotonic() >= self._deferred_until:
                 self.hurry()
             self._changed.notify_all()
@@ -87,8 +104,8 @@ class CheckpointWriter:
             draft, self._deferred = self._deferred, None
             if draft is None:
                 return
-            room = min(_BACKLOG_COUNT, _BACKLOG_BYTES // (draft.snapshot.size + 1))
-            others = [it for it in self._waiting if it.step != self._best_step]
+            room = _room(draft.size)
+            others = [it for it in self._waiting if it.step != self._best_step and not it.awaited]
             dropped = set(map(id, others[: max(0, len(others) - room)]))
             self._waiting = deque(it for it in self._waiting if id(it) not in dropped)
             self._waiting.append(draft)
@@ -96,6 +113,13 @@ class CheckpointWriter:
             if self._deferred_check is not None:
                 self._spot_check = draft.name, self._deferred_check
             self._changed.notify_all()
+
+    def has_room(self, size: int, timeout: float = 0.0) -> bool:
+        """For one more of this size that is `awaited`."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: len(self._waiting) + self._writing <= _room(size), timeout
+            )
 
     def keep(self, best_step: int) -> None:
         with self._changed:
@@ -155,13 +179,19 @@ class CheckpointWriter:
                 self._records = {n: it for n, it in self._records.items() if n not in records}
             # A large record shares the memory of the snapshot that was taken with it.
             in_use = {id(tensor) for it in self._records.values() for tensor in it.tensors}
-            written = [*draft.snapshot.tensors, *draft.slice.values()]
-            self._spares = Spares(it for it in written if id(it) not in in_use)
+            written = [*draft.snapshot.tensors, *draft.sliced_tensors]
+            self._spares = Spares(
+                it for it in written if id(it) not in in_use and not isinstance(it, Placeholder)
+            )
 
     def _write(self, draft: Draft, records: Mapping[str, Snapshot | None]) -> m.Message:
         started = time.monotonic()
         try:
             files = self._slices.write_slice(draft.name, draft.slice) if draft.slice else {}
+            folder, count = draft.sliced_record
+            files |= {
+                file_name(folder, n): files[file_name("", n)] for n in draft.slice if n < count
+            }
             if draft.snapshot.parts:
                 self._publisher.store(draft.files, self._warn)
                 files |= self._snapshots.write(draft.name, draft.snapshot, records)

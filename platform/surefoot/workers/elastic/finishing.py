@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from surefoot.protocol import messages as m
 from surefoot.training.comm.rounds import Call, RoundMessage
-from surefoot.training.nested import fingerprints
-from surefoot.training.state import divergence
 from surefoot.workers.elastic.worker_session import WorkerSession
 from surefoot.workers.open_files import flush_all
 from surefoot.workers.supervisor_channel import SupervisorChannel
@@ -24,7 +22,7 @@ def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeou
     if (recorded := session.begin_call(_END, "")) is not None:
         session.journal.replay(recorded, _END, "its last line")  # raises: the job went on from here
     session.sync_files(Call(_END))
-    divergence.require_finite_weights(session.state)
+    session.checkpointer.save_final(session.loop_end_weights, checkpoint_timeout)
 
     def work() -> RoundMessage[_Result]:
         if session.group.rank:
@@ -32,16 +30,7 @@ def finish(session: WorkerSession, channel: SupervisorChannel, checkpoint_timeou
         session.leader.take_over()
         while not session.files.publisher.finish(1.0):  # however long the storage is down
             session.group.tick()
-        checkpointer, state = session.checkpointer, session.state
-        checkpointer.writer.finish(checkpoint_timeout)
-        state.tracked = tracked = state.tracked.refreshed()
-        # The last loop's checkpoint may have been lost with the leader that took it.
-        if session.loop_end_weights is not None and (
-            checkpointer.saved_step != state.position.step
-            or session.loop_end_weights != fingerprints(it for _, it in tracked.weights())
-        ):
-            checkpointer.save(checkpointer.capture_final(), "end of the script", final=True)
-            checkpointer.writer.finish(checkpoint_timeout)
+        tracked = session.state.tracked.refreshed()
         if session.tracing:
             session.tracing.variables(at_end=True)
         channel.flush()

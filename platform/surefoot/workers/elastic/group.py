@@ -7,8 +7,10 @@ needs only the messages, which it gets on regrouping. If nobody has, all do the 
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
@@ -16,7 +18,7 @@ from surefoot.checkpoints.codec import pack, unpack
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.training.comm.balance import Balance, Timing
-from surefoot.training.comm.group import WorkerGroup
+from surefoot.training.comm.group import Result, WorkerGroup
 from surefoot.training.comm.rounds import Body, Call, RoundMessage, Withdrawn, stream_differs
 from surefoot.training.comm.transport import Pending
 from surefoot.training.data.seeding import derive
@@ -41,21 +43,25 @@ class _Members:
 
 
 class ElasticGroup(WorkerGroup):
+    can_grow = True
+
     def __init__(self, progress: Progress, network: Network, launch: Launch, founder: bool) -> None:
         super().__init__(progress)
         spec = launch.spec
         self.compress = spec.compress is not None
-        self.generation = 0
+        self.worker = network.channel.worker
         self.rounds = 0 if founder else _STATELESS
         self.requests = Requests()  # of all members, since whoever acts on them last reset this
         self.own_requests: Callable[[], Requests] = Requests
         self._network = network
         self._channel = network.channel
         self.device = network.gpu or CPU
-        self._members: tuple[str, ...] = ()
+        self.members = ()
+        self._working = False  # in a round, or as the members change
         self._connected = False
         self._left_mid_round = False  # by an exception
         self._balancing = spec.balance and not spec.sync.periodic
+        self._interleaved = spec.shard is not None and spec.shard.level == "full"
         self._script_seconds = 0.0
         self._last_messages: list[bytes] = []
         self._gpu_parts: torch.Tensor | None = None  # of this round's messages, a row for each
@@ -85,9 +91,7 @@ class ElasticGroup(WorkerGroup):
         """`call_off` is asked before each try, when nobody can have committed the round."""
         if self._left_mid_round and call.tentative:
             raise Withdrawn
-        if self._left_mid_round:  # the script has caught the exception, and goes on
-            self._left_mid_round = False
-            self._disconnect(Interrupted("an exception ended a round early"))
+        self._leave_unfinished_round()
         own: Envelope[Body] | None = None
         while True:
             try:
@@ -99,7 +103,8 @@ class ElasticGroup(WorkerGroup):
                 if call_off():
                     return None
                 self._begin_round(call)
-                own = self._seal(work())
+                with self._at_work():
+                    own = self._seal(work())
                 if self.size == 1:
                     return [it.message for it in self._count([own], [])]
                 self.confirm_call()
@@ -113,6 +118,43 @@ class ElasticGroup(WorkerGroup):
                 self._left_mid_round = self.size > 1 and not isinstance(error, Withdrawn)
                 raise
 
+    def _leave_unfinished_round(self) -> None:
+        if self._left_mid_round:  # the script has caught the exception, and goes on
+            self._left_mid_round = False
+            self._disconnect(Interrupted("an exception ended a round early"))
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        self._working = True
+        try:
+            yield
+        finally:
+            self._working = False
+
+    def while_served(self, work: Callable[[], Result]) -> Result:
+        if self._working and self.size > 1 and self._unconfirmed is None:
+            raise TrainingError(
+                "A sharded tensor is read while the workers are in the middle of a transfer, as "
+                "by a state_dict that computes its tensors from others. Track an object whose "
+                "state_dict gives its own tensors, or remove shard from the spec."
+            )
+        if self._working:
+            return work()
+        self._leave_unfinished_round()
+        while True:
+            try:
+                if self.outdated or not self._connected:
+                    self._regroup(parked=False)  # no round can have ended without this worker
+                return work()
+            except Interrupted as cause:
+                self._disconnect(cause)
+
+    def report_lost(self, why: str) -> NoReturn:
+        with self.doing("waiting"):
+            self._channel.send(m.Stateless(self.generation, why))
+            self._channel.wait(lambda: self.outdated)
+        raise Interrupted("a new generation has begun")
+
     def change_members(
         self, park: Callable[[], None], hand_over: Callable[[int, list[int]], None]
     ) -> None:
@@ -124,16 +166,18 @@ class ElasticGroup(WorkerGroup):
         while True:
             try:
                 if self._connected and not self.outdated:
-                    park()
+                    with self._at_work():
+                        park()
                 members = self._regroup(parked=True)
                 if members.missed is None and not members.all_parked:
                     continue  # a peer had a round to catch up on, and is on its way here
-                if members.missed is None and self.size > 1:
+                if members.missed is None:
                     rounds = members.rounds
-                    if joiners := [rank for rank, n in enumerate(rounds) if n == _STATELESS]:
+                    joiners = [rank for rank, n in enumerate(rounds) if n == _STATELESS]
+                    with self._at_work():
                         hand_over(rounds.index(max(rounds)), joiners)
-                        self.rounds = max(rounds)
-                    self._gather(b"")
+                    self.rounds = max(rounds)
+                    self.gather_bytes(b"")
                 self._count([], [])
                 self.requests = Requests()
                 return
@@ -145,10 +189,11 @@ class ElasticGroup(WorkerGroup):
 
         CPU workers on one node have no delay to hide, and compare when their work is done. One that
         loses a neighbour then learns so before anybody has touched its sum, and can keep that.
+        So do those of a sharded job, who may need each other's shards before that.
         """
         self._computed = None
         if self.size > 1:
-            later = self.shares_memory and self.device == CPU
+            later = self.serve is not None or (self.shares_memory and self.device == CPU)
             self._unconfirmed = call, None if later else self._gather_hashes(call)
 
     def _gather_hashes(self, call: Call) -> tuple[torch.Tensor, Pending]:
@@ -156,19 +201,24 @@ class ElasticGroup(WorkerGroup):
         everyone = mine.new_empty(self.size)
         return everyone, self.transport.all_gather(everyone, mine)
 
-    def confirm_call(self) -> None:
+    def confirm_call(self, more_to_serve: bool = False) -> None:
         if self._unconfirmed is None:
             return
         (call, started), self._unconfirmed = self._unconfirmed, None
         while True:
+            if self.serve is not None:
+                self.serve()
             hashes, pending = started or self._gather_hashes(call)
             with self.doing("waiting"):
                 self.transport.wait(pending)
             if len(set(hashes.tolist())) == 1:
+                self._unconfirmed = (call, None) if more_to_serve and self.serve else None
                 return
-            calls = [Call(**json.loads(it)) for it in self._gather(json.dumps(vars(call)).encode())]
+            calls = [
+                Call(**json.loads(it)) for it in self.gather_bytes(json.dumps(vars(call)).encode())
+            ]
             if not (most := max(theirs.tentative for theirs in calls)):
-                raise TrainingError(_disagreement(self._members, calls))
+                raise TrainingError(_disagreement(self.members, calls))
             if call.tentative == most:
                 raise Withdrawn
             started = None
@@ -179,7 +229,9 @@ class ElasticGroup(WorkerGroup):
         with self.doing("waiting"):
             return broadcast_bytes(self.transport, 0, data)
 
-    def _gather(self, data: bytes) -> list[bytes]:
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        if self.size == 1:
+            return [data]
         with self.doing("waiting"):
             return gather_bytes(self.transport, self.size, data)
 
@@ -192,12 +244,12 @@ class ElasticGroup(WorkerGroup):
     def _exchange(self, own: Envelope[Body]) -> list[bytes]:
         """Everyone's message. Whoever returns knows that all hold their tensors on the GPU too."""
         data, on_gpu = round_codec.encode(own)
-        encoded, self._gpu_parts = self._gather(data), None
+        encoded, self._gpu_parts = self.gather_bytes(data), None
         if width := max(map(round_codec.bytes_on_gpu, encoded)):
             mine = flatten(on_gpu, self.device, width)
             self._gpu_parts = mine.new_empty(self.size, width)
             self.wait([self.transport.all_gather(self._gpu_parts.flatten(), mine)])
-            self._gather(b"")
+            self.gather_bytes(b"")
         return encoded
 
     def _commit(
@@ -223,13 +275,13 @@ class ElasticGroup(WorkerGroup):
         self._connected, self._unconfirmed = False, None
         if not self.outdated:
             self._channel.send(m.Broken(self.generation, str(cause)))
-        if len(self._members) > 1:
+        if len(self.members) > 1:
             with self.doing("communication"):
                 self.transport.abort()
 
     def _abort_if_outdated(self, _: m.Regroup) -> None:
         with self._switching:
-            if self.outdated and len(self._members) > 1:
+            if self.outdated and len(self.members) > 1:
                 # On a thread, so that the channel stays alive even if this blocks.
                 threading.Thread(target=self.transport.abort, daemon=True).start()
 
@@ -239,7 +291,7 @@ class ElasticGroup(WorkerGroup):
         def blocked() -> bool:
             return self._connected and self._progress.activity in ("waiting", "communication")
 
-        if len(self._members) > 1 and order.number >= 0:
+        if len(self.members) > 1 and order.number >= 0:
             threading.Thread(target=self.transport.abort, daemon=True).start()
         check = self._network.check_links
         threading.Thread(target=check, args=[order, blocked], daemon=True).start()
@@ -257,20 +309,18 @@ class ElasticGroup(WorkerGroup):
                     lambda: self.outdated or channel.generation(m.Connect) == self.generation
                 )
                 self.raise_if_outdated()
-                self._network.connect(self.transport, name, self._members, nccl=True)
+                self._network.connect(self.transport, name, self.members, nccl=True)
                 self.shares_memory = share_memory(self.transport, self.rank, self.size)
-                rows = [json.loads(row) for row in self._gather(json.dumps(rows[0]).encode())]
+                rows = [json.loads(row) for row in self.gather_bytes(json.dumps(rows[0]).encode())]
             rounds = [count for count, _ in rows]
             if max(rounds) == _STATELESS:
-                channel.send(m.Stateless(self.generation))
-                channel.wait(lambda: self.outdated)
-                self.raise_if_outdated()
+                self.report_lost("")
             return _Members(rounds, all(there for _, there in rows), self._catch_up(rounds))
 
     def _enter_generation(self) -> str:
         """Leave the old transport for a new one that is not yet connected, and return its name."""
         channel, network = self._channel, self._network
-        old = self.transport if len(self._members) > 1 else None
+        old = self.transport if len(self.members) > 1 else None
         self._abort_if_outdated(channel.latest(m.Regroup))  # the channel's call may come too late
         with self._switching:
             order: m.Regroup = channel.latest(m.Regroup)
@@ -279,8 +329,9 @@ class ElasticGroup(WorkerGroup):
             self.rank, self.size = order.members.index(channel.worker), len(order.members)
             if self.size > 1:
                 self.transport = network.new_transport(name, self.rank, self.size)
-            self._members, self._connected, self._unconfirmed = order.members, True, None
-            self.balance, self.shares_memory = Balance(self.size, self._balancing), False
+            self.members, self._connected, self._unconfirmed = order.members, True, None
+            self.balance = Balance(self.size, self._balancing, self._interleaved)
+            self.shares_memory, self.leaving = False, channel.worker in order.leaving
         if old is not None:  # the GPU may have no room for two sets of buckets
             old.wait_for_gpu_memory(network.timeout / 2)
         return name

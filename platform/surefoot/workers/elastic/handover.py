@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from surefoot.checkpoints.codec import Spares
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
+from surefoot.text import size
 from surefoot.training.strategies.base import Strategy
 from surefoot.workers.elastic.checkpointer import Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
@@ -34,11 +35,21 @@ class Handover:
 
     def __post_init__(self) -> None:
         self._known = KnownTensors(self.strategy.state)
+        self._holding: m.Holding | None = None
+
+    def report_holding(self) -> bool:
+        """Returns whether the job must have more workers before it trains."""
+        holding = self.strategy.holding()
+        if holding is not None and holding != self._holding:
+            self._holding = holding
+            self.channel.send(holding)
+        return holding is not None and not holding.placed
 
     def prepare(self) -> None:
         """What a joiner can do while the others still train."""
         self._known.prepare()
-        self._spares = self._spares or self._known.reserve()
+        if self.strategy.config.shard is None:
+            self._spares = self._spares or self._known.reserve()
 
     def run(self) -> Snapshot | None:
         """Returns the job's state to a joiner. One that leaves returns only for a spot check."""
@@ -46,6 +57,11 @@ class Handover:
             self.group.change_members(self._park, self._hand_over)
         except _Leaving:
             self.spot_checks.leave()
+        else:
+            if (moved := self.strategy.commit_moves()) and self.group.rank == 0:
+                text = f"Shards of {size(moved)} have moved to their new holders."
+                self.channel.event("shards_moved", text, bytes=moved)
+            self.report_holding()
         self.spot_checks.due = True
         received, self._received, self._spares = self._received, None, None
         return received
@@ -57,15 +73,12 @@ class Handover:
             channel.wait(lambda: group.outdated or channel.generation(m.Save) == group.generation)
             if not group.outdated:
                 order: m.Save = channel.latest(m.Save)
-                self.leader.take_over()
-                checkpointer, checks = self.checkpointer, self.spot_checks
-                if name := checkpointer.save(
-                    checkpointer.capture(), order.reason, order.generation
-                ):
+                checks = self.spot_checks
+                if name := self.checkpointer.save_as_ordered(order):
                     checks.owe(name)
-                checks.owed_on_leaving = (
-                    checks.owed is not None and self.strategy.state.position.data is not None
-                )
+                holding = self.strategy.holding()
+                needed = checks.owed is not None or (holding is not None and holding.placed)
+                checks.owed_on_leaving = needed and self.strategy.state.position.data is not None
                 channel.wait(
                     lambda: group.outdated or (checks.owed_on_leaving and channel.latest(m.Leave))
                 )
@@ -74,6 +87,11 @@ class Handover:
                 checks.owed_on_leaving = False
 
     def _hand_over(self, source: int, joiners: list[int]) -> None:
+        if joiners:
+            self._pass_state(source, joiners)
+        self.strategy.start_moves()
+
+    def _pass_state(self, source: int, joiners: list[int]) -> None:
         group, chain = self.group, [source, *joiners]
         self.files.hand_over(source)  # first, so that whoever has the state has its files
         if group.rank not in chain:
@@ -84,9 +102,10 @@ class Handover:
         transfer = StateTransfer(group.transport, before, after, device, group.tick)
         if before is None:
             # A joiner that got the state in an earlier try has not loaded it yet.
-            snapshot = self._received or self.strategy.export_state(copy=False)
+            snapshot = self._received or self.strategy.export_for_joiners()
             with group.doing("communication"):
                 transfer.send(snapshot, {} if self._received else self._known.label(snapshot))
         else:
             with group.doing("communication"):
                 self._received = transfer.receive(self._known.find, self._spares or Spares())
+            self.strategy.receive(self._received)

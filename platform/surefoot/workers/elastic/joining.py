@@ -117,7 +117,7 @@ class Joining:
         if snapshot is not None:
             state.restore_variables(snapshot, gap=self._journal.gap, new_code=new_code)
             self._handover.strategy.load_state(snapshot)
-            state.records.held |= self._replay.read
+            state.records.held |= {n: it for n, it in self._replay.read.items() if not it.lazy}
             if start is not None and new_code:
                 self._reopen_last_loop(start)
             else:  # a new job's storage has none of them yet
@@ -134,6 +134,8 @@ class Joining:
         else:
             self._files.end_replay()
         if start is not None:
+            self._handover.strategy.found()
+            self._handover.report_holding()
             self._channel.send(m.Ready())
             self._handover.run()
             self._channel.send(m.Admitted())

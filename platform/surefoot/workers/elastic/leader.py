@@ -39,6 +39,13 @@ class Leader:
         self._unsent: deque[MetricPoint | MediaItem] = deque(maxlen=100_000)
         self._answer: bool | None = None  # to `run.is_leader`, until the next round
         self._awaited_at: Call | None = None  # where the others wait for this worker
+        self._block_ended = -1  # the count of rounds after the last block's
+
+    @property
+    def apart(self) -> bool:
+        """The leader is ahead of the others in the script, or will be until the next round."""
+        waited_for = self._awaited_at is not None and self._group.size > 1
+        return waited_for or self._block_ended == self._group.rounds
 
     @property
     def following_a_block(self) -> bool:
@@ -93,6 +100,7 @@ class Leader:
             self._awaited_at = None if in_step and group.size == 1 else call
             return True
         assert changes is not None
+        self._block_ended = group.rounds
         changes.receive(message.tensors, in_step)
         if not in_step or changes.opens_files:
             self._files.restore()
@@ -111,5 +119,6 @@ class Leader:
         with suppress(Withdrawn):
             if call is not None:
                 self._files.sync(call, block=True, attached=changes and changes.message)
+                self._block_ended = self._group.rounds
             if changes is not None:
                 changes.send_large()

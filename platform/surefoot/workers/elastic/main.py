@@ -18,7 +18,7 @@ from surefoot.training import devices
 from surefoot.training.config import Config
 from surefoot.training.params import read_in
 from surefoot.training.run import hosting
-from surefoot.workers import process
+from surefoot.workers import memory_limit, process
 from surefoot.workers.elastic.finishing import complete_writes, finish
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.network import Network
@@ -94,14 +94,17 @@ def _open_session(worker: Worker) -> WorkerSession:
         channel, host.new_transport, host.address, gpu, spec.heartbeat_timeout, spec.exact
     )
     channel.wait(lambda: channel.latest(m.Begin))
-    founder = channel.latest(m.Begin).founder
-    group = ElasticGroup(worker.progress, network, launch, founder)
+    begin: m.Begin = channel.latest(m.Begin)
+    group = ElasticGroup(worker.progress, network, launch, begin.founder)
+    group.node = begin.node
+    if spec.memory_limit is not None and gpu is None:
+        memory_limit.watch(spec.memory_limit, channel)
     session = WorkerSession(launch, config, group, worker.progress, channel, worker.folder / "code")
     worker.heartbeat.more_usage = partial(_usage, session, config.device)
     worker.before_exit.append(session.spot_checks.wait_before_exit)
     worker.before_exit.append(partial(session.checkpointer.writer.finish, spec.step_timeout))
     worker.before_exit.append(partial(session.files.publisher.finish, _LAST_UPLOAD))
-    if founder:
+    if begin.founder:
         session.joining.found(_start_state(worker, session))
     return session
 

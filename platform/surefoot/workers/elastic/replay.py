@@ -1,8 +1,9 @@
 """The journal entries from which a worker replays its script, up to where the job is."""
 
 from surefoot.checkpoints import catalog
+from surefoot.checkpoints.catalog import STATE
 from surefoot.checkpoints.codec import unpack
-from surefoot.checkpoints.snapshot import STATE, Snapshot
+from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.storage import Storage, StorageOutage
 from surefoot.training.state.journal import Recorded
@@ -19,12 +20,14 @@ class Replay:
     Their records come from the newest checkpoint, or likewise with the state.
     """
 
-    def __init__(self, channel: SupervisorChannel, files: OutputFiles, job: Storage) -> None:
+    def __init__(
+        self, channel: SupervisorChannel, files: OutputFiles, job: Storage, sharded: bool
+    ) -> None:
         self.read: dict[str, Snapshot] = {}  # the records that have been replayed
         self.checkpoint: Stored | None = None
         self._channel = channel
         self._files = files
-        self._job = job
+        self._job, self._sharded = job, sharded
         self._journal: list[bytes] | None = None  # the state's, once this worker has that
         self._records = Records()
         self._needs_state = False  # as the storage has failed, or lacks a record
@@ -77,7 +80,7 @@ class Replay:
 
     def _look_again(self) -> None:
         if manifest := catalog.newest_resumable(self._job):
-            self.checkpoint = Stored(self._job, manifest.folder, manifest)
+            self.checkpoint = Stored(self._job, manifest.folder, manifest, self._sharded)
 
     def _with_state(self, name: str, call: int) -> Snapshot | None:
         if name in self._records.held or all(it.name != name for it in self._records.kept):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from surefoot.training import spot_check
-from surefoot.training.comm.rounds import Call, RoundMessage, stream_differs
+from surefoot.training.comm.rounds import Call, RoundMessage, no_work, stream_differs
 from surefoot.training.errors import TrainingError
 from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.session import Session
@@ -91,6 +91,11 @@ class SpotChecks:
             self.due = False
             self._compare(request)
         self.take_owed(request)
+
+    def take_on_leaving(self, request: BackwardRequest) -> None:
+        self.take_owed(request)
+        if self._session.config.shard:  # the others have stayed, to give the leader their shards
+            self._session.group.run_round(Call("the last spot check"), no_work)
 
     def take_owed(self, request: BackwardRequest) -> None:
         checkpoint, self.owed = self.owed, None

@@ -10,6 +10,8 @@ from surefoot.checkpoints.snapshot import Snapshot, files_within
 from surefoot.jobs.spec import JobSpec
 from surefoot.storage import Storage
 from surefoot.training.errors import TrainingError
+from surefoot.training.sharding.on_disk import read_lazily
+from surefoot.training.state.records import HELD_BYTES
 from surefoot.workers.elastic.blobs import Blob
 from surefoot.workers.synced_folder import DamagedCopy
 
@@ -23,9 +25,13 @@ class Stored:
     holder: Storage
     folder: str
     manifest: catalog.Manifest
+    sharded: bool  # this job is, so the weights may not fit in memory
 
     def read(self, within: str = "") -> Snapshot:
-        return Snapshot.read(self.holder, self.folder, self.manifest, within)
+        size = sum(file.size for file in files_within(self.manifest, within).values())
+        has_weights = within in ("", catalog.FINAL) or ("-weights-" in within and size > HELD_BYTES)
+        read = read_lazily if self.sharded and has_weights else Snapshot.read
+        return read(self.holder, self.folder, self.manifest, within)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class StartState:
 def find_start_state(
     storage: Storage, job_id: str, spec: JobSpec, download: Download
 ) -> StartState:
-    job = storage.job(job_id)
+    job, sharded = storage.job(job_id), spec.shard is not None
     invalid: list[str] = []
     for found in catalog.committed(job):
         try:
@@ -55,7 +61,7 @@ def find_start_state(
                 raise found
             if found.final:
                 continue
-            start = _read(Stored(job, found.folder, found), download)
+            start = _read(Stored(job, found.folder, found, sharded), download)
             metrics = catalog.read_file(
                 job, f"{found.folder}/{catalog.METRICS}", found.files[catalog.METRICS]
             )
@@ -81,7 +87,7 @@ def find_start_state(
     if spec.start_from is None:
         return StartState(invalid=_half_written(job, ""))
     inputs = catalog.inputs_of(storage, job_id)
-    stored = Stored(inputs, catalog.START, catalog.read_manifest(inputs, catalog.START))
+    stored = Stored(inputs, catalog.START, catalog.read_manifest(inputs, catalog.START), sharded)
     start = _read(stored, download)
     final = stored.read(catalog.FINAL) if files_within(stored.manifest, catalog.FINAL) else None
     if spec.start_from.only is not None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.checkpoints.codec import unpack
-from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.storage import Storage
@@ -25,9 +24,11 @@ from surefoot.training.progress import Progress
 from surefoot.training.session import OpenLoop, Session
 from surefoot.training.state import guards
 from surefoot.training.state.journal import Recorded
+from surefoot.training.strategies.sharded import Sharded
 from surefoot.training.variables.script_variables import Watch
 from surefoot.workers.elastic.advice import MicroBatchAdvice
-from surefoot.workers.elastic.checkpointer import LOOP_END, Checkpointer
+from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter
+from surefoot.workers.elastic.checkpointer import Checkpointer
 from surefoot.workers.elastic.group import ElasticGroup
 from surefoot.workers.elastic.handover import Handover
 from surefoot.workers.elastic.joining import Joining
@@ -36,6 +37,7 @@ from surefoot.workers.elastic.output_files import OutputFiles
 from surefoot.workers.elastic.profiles import Profiles
 from surefoot.workers.elastic.replay import Replay
 from surefoot.workers.elastic.round_codec import Requests
+from surefoot.workers.elastic.sharded_checkpointer import ShardedCheckpointer
 from surefoot.workers.elastic.spot_checks import SpotChecks
 from surefoot.workers.elastic.stamps import stamper
 from surefoot.workers.elastic.throughput import ThroughputMeter
@@ -57,8 +59,8 @@ class _LoopEnd:
 
     line: str
     fingerprints: list[int]
-    snapshot: Snapshot | None
-    data: Watch | None  # if this worker led, and so has tried to take that snapshot
+    save: Callable[[], str | None]  # the checkpoint that was taken then
+    data: Watch | None  # if this worker led
 
 
 class WorkerSession(Session):
@@ -81,11 +83,14 @@ class WorkerSession(Session):
         # Such a script resumes from what it finds there, which a replay must not.
         files.outputs_appear_in_time = launch.spec.kind == "trainer"
         self.leader = Leader(group, channel, files, self.state)
-        self.checkpointer = checkpointer = Checkpointer(
-            launch.spec.checkpoint, strategy, files, job, channel, stamp
+        parts = files, self.leader, CheckpointWriter(job, channel, files.publisher), channel, stamp
+        self.checkpointer = checkpointer = (
+            ShardedCheckpointer(launch.spec.checkpoint, strategy, *parts)
+            if isinstance(strategy, Sharded)
+            else Checkpointer(launch.spec.checkpoint, strategy, *parts)
         )
         self.spot_checks = checks = SpotChecks(self, checkpointer.writer.save_spot_check)
-        self._replay = Replay(channel, files, job)
+        self._replay = Replay(channel, files, job, config.shard is not None)
         self._handover = Handover(
             group, channel, strategy, files, self.leader, checkpointer, checks
         )
@@ -145,7 +150,7 @@ class WorkerSession(Session):
 
     def before_backward(self, request: BackwardRequest) -> None:
         if self.spot_checks.leaving:
-            self.spot_checks.take_owed(request)
+            self.spot_checks.take_on_leaving(request)
         self._before_round()
         if self.tracing and self.group.rank == 0 and not request.ordinal:
             self.tracing.variables(at_end=False)
@@ -213,7 +218,9 @@ class WorkerSession(Session):
         self.checkpointer.watch_slices(group.generation, group.requests.writing)
         if self.checkpointer.due(group.requests.checkpoint or group.requests.best == position.step):
             with self.strategy.global_model():
-                self._save_periodic()
+                self.sync_files(Call("a checkpoint"))
+                if name := self.checkpointer.save_periodic():
+                    self.spot_checks.owe(name)
         else:
             self._sync_files_if_cheap()
         self.leader.forget_metrics(group.requests.forget_metrics_before)
@@ -224,26 +231,14 @@ class WorkerSession(Session):
             self.progress.cursor = (
                 m.Cursor(position.call, place, position.bookmarks) if small else None
             )
-        if group.requests.park or position.step in self._breakpoints:
+        needs_workers = self._handover.report_holding()
+        if group.requests.park or needs_workers or position.step in self._breakpoints:
             with self.strategy.global_model():
                 self.sync_files(Call("a change of workers"))
                 self._handover.run()
             self.leader.take_over_if_first()
         self._rounds_at_boundary, group.requests = group.rounds, Requests()
         self._profiles.before_step()
-
-    def _save_periodic(self) -> None:
-        self.sync_files(Call("a checkpoint"))
-        group, checkpointer, offers = self.group, self.checkpointer, []
-        if group.size > 1 and not self.config.sync.periodic:  # whose optimisers differ
-            messages = self.run_round(
-                Call("a checkpoint's slices"),
-                lambda: RoundMessage(checkpointer.offer(group.generation, self.leader.leading)),
-            )
-            offers = [message.body for message in messages]
-            self.leader.take_over_if_first()
-        if name := checkpointer.save_periodic(offers, self.leader.leading):
-            self.spot_checks.owe(name)
 
     def _begin_step(self, opening: Call | None) -> None:
         group, onward = self.group, Call("the next step", self._line)
@@ -307,14 +302,14 @@ class WorkerSession(Session):
 
     def end_loop(self, loop: OpenLoop) -> None:
         # A loop also ends when its body raises, so its end is announced only after a round.
-        state, first = self.state, self.group.rank == 0
+        state = self.state
         self._profiles.after_step(last=True)
         self.loop_end_weights = weights = self._fingerprints()
-        spares = self.checkpointer.writer.take_spares() if first else None
-        state.journal.append(self.journal.of_loop(loop.site, weights, spares))
-        snapshot = self.checkpointer.capture(spares) if first else None
-        data = Watch(state.variables.data) if first else None
-        self._loop_end = _LoopEnd(loop.line, weights, snapshot, data)
+        save = self.checkpointer.at_loop_end(
+            lambda spares: state.journal.append(self.journal.of_loop(loop.site, weights, spares))
+        )
+        data = Watch(state.variables.data) if self.group.rank == 0 else None
+        self._loop_end = _LoopEnd(loop.line, weights, save, data)
 
     def after_loop(self) -> None:
         super().after_loop()
@@ -325,7 +320,7 @@ class WorkerSession(Session):
         self.sync_files(Call("the loop's output files"))
         self._announce_last_call()
         self.files.moment += 1
-        if end.data is not None and (name := self.checkpointer.save(end.snapshot, LOOP_END)):
+        if name := end.save():
             self.spot_checks.owe(name, end.data)
         self.state.records.release()
         if not self.leader.leading:
@@ -348,6 +343,16 @@ class WorkerSession(Session):
             self.leader.end_block()
             if following:
                 self.restore_files()
+
+    def apart(self) -> bool:
+        self.spot_checks.stop_if_leaving()
+        return self.leader.apart
+
+    def rejoin(self) -> bool:
+        if not self.live or self.spot_checks.leaving:
+            return False
+        self.leader.end_block()
+        return self.leader.apart
 
     def restore_files(self) -> None:
         self.files.restore(keep_newer=False)
