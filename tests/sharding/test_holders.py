@@ -142,7 +142,7 @@ def test_a_job_waits_for_the_workers_that_it_needs_and_never_shrinks_below(tmp_p
     with Job(tmp_path, text, 1, [3], shard=shard, memory_limit=limit) as job:
         job.orders = replace(job.orders, most=8)
         least = job.until(lambda report: report.least_workers > 1).least_workers
-        assert 2 < least < 5 and f"{least} workers" in job.until(lambda _: True).reason
+        assert 2 < least < 6 and f"{least} workers" in job.until(lambda _: True).reason
         job.resize(least)
         job.run_to(3)
         job.resize(1)
@@ -157,6 +157,6 @@ def test_a_job_waits_for_the_workers_that_it_needs_and_never_shrinks_below(tmp_p
 def test_a_job_that_cannot_fit_says_how_many_workers_it_would_take(tmp_path, limit):
     text = script(LARGE.replace("BEFORE", ""))
     with Job(tmp_path, text, 2, shard="full", memory_limit=limit) as job:
-        assert job.fail().reason.startswith(("The job needs 4 workers", "The job needs 5 workers"))
+        assert job.fail().reason.startswith(tuple(f"The job needs {n} workers" for n in (5, 6, 7)))
     with Job(tmp_path, text, memory_limit=limit) as job:
         assert "Out of memory" in job.fail().reason and "past the memory_limit" in job.report.reason

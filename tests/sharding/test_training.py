@@ -182,8 +182,8 @@ DIES = {
     "in opt.step()": {
         "before_backward": """
 if step.index == 5:
-    opt.register_step_post_hook(lambda *_: die_once() and None)
-    opt._optimizer_step_post_hooks.move_to_end(next(reversed(opt._optimizer_step_post_hooks)), False)
+    hook = opt.register_step_post_hook(lambda *_: die_once())
+    opt._optimizer_step_post_hooks.move_to_end(hook.id, last=False)  # before Surefoot's
 """
     },
     "as it reads the whole model": {"in_tail": "model[0].weight.clone(); die_once()"},

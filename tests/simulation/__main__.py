@@ -1,4 +1,4 @@
-"""`python -m tests.simulation 10000` runs that many seeds; a second number is the first seed."""
+"""`python -m tests.simulation 10000` runs that many seeds. A first seed and a mode may follow."""
 
 import sys
 from collections import Counter
@@ -6,11 +6,12 @@ from collections import Counter
 from tests.simulation.world import World
 
 
-def main(count, first=0):
+def main(count, first=0, mode=None):
+    count, first = int(count), int(first)
     seen, failed = Counter(), 0
     for seed in range(first, first + count):
         try:
-            seen += World(seed).run().seen
+            seen += World(seed, mode=mode).run().seen
         except AssertionError as error:
             failed += 1
             print(f"seed {seed}: {error}\n", flush=True)
@@ -19,4 +20,4 @@ def main(count, first=0):
     return bool(failed)
 
 
-sys.exit(main(*map(int, sys.argv[1:])))
+sys.exit(main(*sys.argv[1:]))

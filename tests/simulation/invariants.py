@@ -23,6 +23,7 @@ class Invariants:
         self.world = world
         self.looking = False  # at the storage, which then neither fails nor takes time
         self.removed, self.evict_by = set(), {}
+        self._shards_lost = False  # since the last founder began
         self._generations, self._arrived, self._farewells = {}, set(), Counter()
         self._joined, self._logged, self._checked = set(), set(), set()
 
@@ -38,10 +39,24 @@ class Invariants:
         workers = self.world.workers
         return [it for name, it in workers.items() if name not in self.removed and it.rounds >= 0]
 
+    def _lost_holders(self, worker):
+        """Of the shards that no member of this worker's group holds."""
+        shards = worker.session.strategy.shards
+        lost = (it for it in shards.table.values() if not shards.living(it))
+        return [self.world.workers[name] for shard in lost for name in shard.holders]
+
+    def _unreachable(self):
+        return self.world.workers if self.world.cut_until or self.world.seen["cut"] else ()
+
     def note_messages(self, worker, messages):
         for message in messages:
             if isinstance(message, m.Arrived):
                 self._arrived.add((message.generation, worker.name))
+            elif isinstance(message, m.Stateless) and message.why:
+                self._shards_lost = True
+                assert any(
+                    it.harmed or it.name in self._unreachable() for it in self._lost_holders(worker)
+                ), "a shard was lost with workers that were sound"
             elif isinstance(message, m.Failed):
                 assert worker.harmed, f"{worker.name} failed: {message.traceback}"
 
@@ -64,6 +79,7 @@ class Invariants:
                 )
             case m.Begin(founder=True):
                 assert all(it.harmed for it in self._holders()), "a second founder"
+                self._shards_lost = False
             case m.Leave() if worker.name not in self.removed:
                 self.removed.add(worker.name)
                 self._check_nothing_is_lost_with(worker)
@@ -74,7 +90,11 @@ class Invariants:
         if worker.harmed or worker.rounds <= 0 or (outcome and outcome.phase != "stopped"):
             return
         # A peer that is one round behind has that round's data, and commits it too.
-        if cancelled or any(it.rounds >= worker.rounds - 1 for it in self._holders()):
+        peers = {it.name for it in self._holders() if it.rounds >= worker.rounds - 1}
+        shards = getattr(worker.session.strategy, "shards", None)
+        own = [it for it in shards.table.values() if shards.holds(it)] if shards else []
+        handed_on = peers and all(peers.intersection(shard.holders) for shard in own)
+        if cancelled or handed_on or self._shards_lost:
             return
         with self._storage() as job:
             saved = max((it.step for it in catalog.list_checkpoints(job)), default=0)
@@ -152,6 +172,6 @@ class Invariants:
         assert report.step == script.STEPS and len(self._logged) == script.STEPS, "a step's metric"
         if world.mode != "periodic":
             assert weights == pytest.approx(plain_weights(), rel=1e-12), "wrong weights"
-        if world.mode == "exact":
+        if world.launch.spec.exact:
             exact_digests.add(report.digest)
             assert len(exact_digests) == 1, "another digest"

@@ -11,6 +11,7 @@ import torch
 from fsspec import register_implementation
 from fsspec.implementations.memory import MemoryFileSystem
 
+from surefoot.training.state import guards
 from surefoot.training.variables import kinds, namespaces
 from surefoot.workers import main, worker
 from surefoot.workers.elastic import main as elastic
@@ -32,7 +33,8 @@ class WorkerProcess(Process):
         self.stuck = self.blocks = False
         self.slow_until = 0.0
         self.harmed = False  # a fault has given the supervisor a reason to evict it
-        world.scheduler.spawn(self._run, self)
+        shard = world.launch.spec.shard
+        world.scheduler.spawn(self._run, self, real=bool(shard and shard.level == "full"))
 
     def _run(self):
         world = self.world
@@ -146,6 +148,8 @@ def simulating(world, stand_ins):
         (namespaces, "_own_modules"): lambda _: [],
         (namespaces, "_in_project"): lambda file: file == script.__file__,
         (namespaces, "in_library"): lambda frame: frame.f_code.co_filename != script.__file__,
+        # The check for untracked optimisers would see other workers'.
+        (guards, "register_optimizer_step_pre_hook"): lambda _: SimpleNamespace(remove=nothing),
         (kinds, "_LEFT_ALONE"): (*kinds._LEFT_ALONE, "tests.simulation.process."),
         (elastic, "run_script"): lambda *_: script.train(scheduler.process.pause),
         (SimulatedStore, "access"): world.access_storage,

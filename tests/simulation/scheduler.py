@@ -2,6 +2,7 @@
 
 import heapq
 import queue
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -9,8 +10,8 @@ from dataclasses import dataclass
 from itertools import count
 from types import SimpleNamespace
 
+import greenlet
 import torch
-from greenlet import getcurrent, greenlet
 
 
 @dataclass(eq=False)
@@ -22,6 +23,51 @@ class Process:
 
 class Ended(Exception):
     """Unwinds a thread once the simulation is over."""
+
+
+class RealThread:
+    """In a greenlet's place, for one that waits within torch's dispatcher or its backward pass.
+
+    Those keep their state for each real thread. It runs only while the scheduler waits for it.
+    """
+
+    current = threading.local()
+
+    def __init__(self, target):
+        self._target, self._started, self._ended = target, False, False
+        self._in, self._out = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def __bool__(self):
+        return self._started and not self._ended
+
+    def _run(self):
+        self.current.thread, error = self, None
+        try:
+            self._target()
+        except BaseException as raised:
+            error = raised
+        self._ended = True
+        self._out.put(error)
+
+    def switch(self, error=None):
+        if self._started:
+            self._in.put(error)
+        else:
+            self._started = True
+            threading.Thread(target=self._run, daemon=True).start()
+        if raised := self._out.get():
+            raise raised
+
+    throw = switch
+
+    def pause(self):
+        self._out.put(None)
+        if error := self._in.get():
+            raise error
+
+
+def getcurrent():
+    return vars(RealThread.current).get("thread") or greenlet.getcurrent()
 
 
 class Scheduler:
@@ -39,8 +85,8 @@ class Scheduler:
     def process(self):
         return getcurrent().process
 
-    def spawn(self, target, process):
-        thread = greenlet(lambda *_: target(), self._main)
+    def spawn(self, target, process, real=False):
+        thread = RealThread(target) if real else greenlet.greenlet(lambda *_: target(), self._main)
         thread.process, thread.ticket = process, None
         self._threads.append(thread)
         self._ready.append(thread)
@@ -64,10 +110,13 @@ class Scheduler:
             waiters.append(wake)
         if timeout is not None:
             self.after(max(timeout, 1e-6), wake)
+        if isinstance(thread, RealThread):
+            return thread.pause()
         grad_enabled = torch.is_grad_enabled()  # torch keeps this per real thread
         torch.set_grad_enabled(True)
         self._main.switch()
         torch.set_grad_enabled(grad_enabled)
+        return None
 
     def sleep(self, seconds):
         self.wait(timeout=seconds)

@@ -11,27 +11,33 @@ X = torch.linspace(-1, 1, 24, dtype=torch.float64).view(8, 3) ** 3
 
 
 class Model(nn.Module):
-    """It steps itself: the check for untracked optimisers would see other workers' here."""
-
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(3, dtype=torch.float64))
-        self.register_buffer("momentum", torch.zeros(3, dtype=torch.float64))
+        self.weights = nn.ParameterList(torch.ones(size, dtype=torch.float64) for size in (2, 1))
+
+    @property
+    def weight(self):
+        return torch.cat(list(self.weights))
 
     def forward(self, x):
         return ((x @ self.weight).sin() - 0.3).square().mean()
 
-    @torch.no_grad()
-    def update(self, rate):
-        if self.weight.grad is not None:  # a periodic replica may have had no micro-batch
-            self.weight -= rate * self.momentum.mul_(0.9).add_(self.weight.grad)
-            self.weight.grad = None
+
+def build():
+    model = Model()
+    return model, torch.optim.SGD(model.parameters(), momentum=0.9)
+
+
+def update(opt, rate):
+    opt.param_groups[0]["lr"] = rate
+    opt.step()
+    opt.zero_grad()
 
 
 def train(pause):
     """`pause(what)` takes some time, and is a point at which a fault may strike."""
-    run, model = surefoot.init(), Model()
-    run.track(model=model)
+    run, (model, opt) = surefoot.init(), build()
+    run.track(model=model, opt=opt)
     if run.is_leader:
         (run.output_dir / "config").write_text("config")
     pause("sets up", run)
@@ -48,7 +54,7 @@ def train(pause):
     for steps in LOOPS:
         for step in run.steps(X, batch_size=8, micro_batch_size=2, max_steps=steps, shuffle=False):
             step.log(loss=step.backward(loss_fn))
-            model.update(rate)
+            update(opt, rate)
             if step.index % 2:
                 run.state["best"] = step.index
                 if run.is_leader:
@@ -69,11 +75,11 @@ def train(pause):
 
 
 def plain_weights():
-    model, rate = Model(), 0.1
+    (model, opt), rate = build(), 0.1
     for steps in LOOPS:
         for _ in range(steps):
             model(X).backward()
-            model.update(rate)
+            update(opt, rate)
         rate = model(X).item()
     return model.weight.tolist()
 

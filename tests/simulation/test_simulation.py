@@ -7,7 +7,7 @@ import pytest
 
 from surefoot.supervision import supervisor
 from surefoot.supervision.membership import Membership
-from tests.simulation.world import FAULTS, World
+from tests.simulation.world import FAULTS, SHARDED, World
 
 LOSSES = [f"worker_lost:{cause}" for cause in ("crashed", "node", "silent", "stuck", "unreachable")]
 LEAVES = [f"worker_left:{cause}" for cause in ("drain", "shrink", "restart", "stop", "finished")]
@@ -25,6 +25,13 @@ def test_no_schedule_breaks_an_invariant():
     seen = sum((run(seed).seen for seed in range(200)), Counter())
     for kind in (*FAULTS, *LOSSES, *LEAVES, "rolled back", "succeeded", "stopped"):
         assert seen[kind] >= 3, kind
+
+
+@pytest.mark.parametrize("mode", SHARDED)
+def test_no_schedule_breaks_an_invariant_of_a_sharded_job(mode):
+    seen = sum((run(seed, mode=mode).seen for seed in range(30)), Counter())
+    for kind in ("shards_moved", "worker_lost:crashed", "worker_left:shrink", "succeeded"):
+        assert seen[kind], kind
 
 
 def test_a_seed_gives_the_same_run_each_time():

@@ -32,6 +32,12 @@ SPEC = {
     "resources": {"cpu": 1, "gpu": 0},
 }
 MODES = {"exact": {"exact": True}, "default": {}, "periodic": {"sync": "local_sgd"}}
+SHARDED = {
+    "optimizer": {"shard": "optimizer", "exact": True},
+    "full": {"shard": "full", "exact": True},
+    "one copy": {"shard": {"level": "full", "copies": 1}},
+}
+MODES |= SHARDED
 FAULTS = (
     *("kill", "kill", "kill", "kill_leader", "kill_leader", "kill_all", "kill_node", "cut"),
     *("freeze", "freeze_node", "stall", "slow", "stick", "block", "partition"),
@@ -65,6 +71,7 @@ class World:
     def _draw_strikes(self):
         """Often a second and a third fault follow close behind the first."""
         random, span = self.random, _POINTS_PER_WORKER * self.wanted
+        span *= 4 if self.mode in SHARDED else 1
         first = random.randrange(span)
         soon = [first + 1 + int(random.expovariate(1 / 12)) for _ in range(random.randint(0, 2))]
         return {at: random.choice(FAULTS) for at in (first, *soon, random.randrange(span))}

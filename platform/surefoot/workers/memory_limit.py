@@ -16,7 +16,9 @@ def watch(limit: int, channel: SupervisorChannel) -> None:
 
     def keep_looking() -> None:
         while (used := linux.own_memory()) <= limit:
-            time.sleep(_LOOK_EVERY)
+            while linux.own_memory() <= limit:
+                time.sleep(_LOOK_EVERY)
+            linux.trim_heap()  # what has been freed does not count
         why = f"it used {size(used)} of memory, past the memory_limit of {size(limit)}."
         channel.send(m.Failed(why, "", "memory"))
 

@@ -12,6 +12,7 @@ from surefoot.training.config import Config
 from surefoot.training.gradients.buckets import sum_dtype
 from surefoot.training.sharded_tensor import held
 from surefoot.training.sharding.shards import Shards, entries
+from surefoot.training.sharding.transfers import AT_ONCE
 
 _USABLE = 0.95
 _LAYERS = 8  # fetched, on their way, and their gradients
@@ -66,7 +67,8 @@ class Room:
             used += _LAYERS * layer
         else:
             used += sum(it.nbytes for it in new if it.requires_grad and it.grad is None)
-        self.rest = max(self.rest, used)
+        buffers = min(2 * AT_ONCE, sum(it.nbytes for it in new))
+        self.rest = max(self.rest, used + buffers)
 
     def measure(self) -> None:
         """After a step. What it has freed is still this process's."""

@@ -90,8 +90,9 @@ def _open_session(worker: Worker) -> WorkerSession:
         **Config.settings_in(spec),
     )
     config.configure_torch()
+    all_to_all = spec.exact or spec.shard is not None
     network = Network(
-        channel, host.new_transport, host.address, gpu, spec.heartbeat_timeout, spec.exact
+        channel, host.new_transport, host.address, gpu, spec.heartbeat_timeout, all_to_all
     )
     channel.wait(lambda: channel.latest(m.Begin))
     begin: m.Begin = channel.latest(m.Begin)
