@@ -388,3 +388,8 @@ class Model(Model):
 def test_what_cannot_work_is_refused_by_name(tmp_path, before, named):
     reason = refusal_of(tmp_path, script(before))
     assert named in reason and "kind: torchrun" in reason
+
+
+def test_a_sharded_optimiser_changes_nothing(tmp_path):
+    job = disturbed(tmp_path, EVERYTHING, shard={"level": "optimizer", "copies": 2})
+    assert_as_plain(job, tmp_path, EVERYTHING)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from surefoot.checkpoints import catalog
 from tests.support import trainers
@@ -251,3 +252,14 @@ class Trainer(t.Trainer):
 def test_what_cannot_work_is_refused_by_name(tmp_path, before, named):
     reason = refusal_of(tmp_path, script(before))
     assert named in reason and "kind: torchrun" in reason
+
+
+def test_a_sharded_optimiser_changes_nothing_and_is_saved_whole(tmp_path):
+    text = script("settings |= dict(save_strategy='steps', save_steps=6)")
+    (expected, plain), saved = plainly(tmp_path, text), "out/checkpoint-6/optimizer.pt"
+    job = disturbed(tmp_path, text, shard="optimizer")
+    assert_same(job.load("result.pt"), expected)
+    assert_same(job.load(saved), torch.load(plain / saved))
+    with trainers.job_of(tmp_path, text, 3, shard={"level": "optimizer", "copies": 1}) as job:
+        job.succeed()
+    assert_same(job.load(saved), torch.load(plain / saved))

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from surefoot.protocol.reports import Event, MetricPoint, WorkerInfo
 from surefoot.scheduling import view
+from surefoot.store.jobs import update_job
 from surefoot.store.snapshots import write_snapshot
 from tests.support.browser import LOSS, log, running, until_drawn
 
@@ -135,3 +136,19 @@ def test_a_job_shows_its_gpus_its_nodes_and_a_drain(site, page, visit):
     page.get_by_role("tab", name="Workers").click()
     rows = [re.compile("w1leavingnode-aGPU 1.*12%3 GiB"), re.compile("node-bGPU 1.*97%3 GiB")]
     expect(page.locator("#workers tbody tr")).to_have_text(rows)
+
+
+def test_a_sharded_job_shows_what_each_worker_holds_and_warns_of_missing_copies(site, page, visit):
+    job = running(site, shard="full", workers=3)
+
+    def report(short):
+        usage = {"shards": 7, "shard_bytes": 3 << 30, "short_shards": short}
+        with site.service.database.write() as connection:
+            update_job(connection, job, workers=(WorkerInfo("w1", "a", "training", usage=usage),))
+
+    report(short=2)
+    visit(f"/jobs/{job}#workers")
+    expect(page.locator("#workers tbody")).to_contain_text(re.compile("7 shards3(.0)? GiB"))
+    expect(page.locator("#workers [role=alert]")).to_contain_text("2 shards with fewer than 2 cop")
+    report(short=0)
+    expect(page.locator("#workers [role=alert]")).to_have_count(0)

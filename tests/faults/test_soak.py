@@ -14,7 +14,9 @@ def test_an_unknown_fault_is_refused_with_the_known_ones():
 @pytest.mark.ray
 @pytest.mark.slow
 @pytest.mark.long
-def test_a_short_soak_passes():
-    ran = subprocess.run([*SOAK, "--faults", "6", "--seed", "1"], capture_output=True, text=True)
+@pytest.mark.parametrize("setting", ["shard=off", "shard=optimizer", "shard=full"])
+def test_a_short_soak_passes(setting):
+    options = ["--faults", "6", "--seed", "1", "--set", setting]
+    ran = subprocess.run([*SOAK, *options], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "6 faults" in ran.stdout and "1 of 1 jobs ended with it" in ran.stdout

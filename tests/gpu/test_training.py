@@ -35,6 +35,7 @@ data = TensorDataset(torch.randn(40, 3, 8, 8), torch.randint(5, (40,)))
 layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(), nn.Flatten()
 model = nn.Sequential(*layers, nn.Linear(288, 5)).to(device)
 """
+BUILT = "run.build(lambda: nn.Sequential(*layers, nn.Linear(288, 999), nn.Linear(999, 5)))"
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "bfloat16 weights"])
@@ -88,3 +89,25 @@ def test_a_compiled_model_changes_no_bit_through_a_grow_and_a_kill(tmp_path):
         job.kill(leader)
         assert job.succeed().digest == calm.report.digest
     assert_close(job.load(), run(tmp_path, text, params={"compile": False}).load())
+
+
+@pytest.mark.parametrize("level", ["optimizer", "full"])
+def test_sharding_changes_no_bit_through_upsets(tmp_path, level):
+    train = """
+    opt = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler(device.type)
+    run.track(model=model, opt=opt, scaler=scaler)
+
+    def loss_fn(batch):
+        with torch.autocast(device.type, torch.bfloat16):
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+    for step in run.steps(data, batch_size=20, micro_batch_size=5, epochs=4):
+        opt.zero_grad(); step.backward(loss_fn, scaler=scaler)
+        scaler.unscale_(opt); nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        scaler.step(opt); scaler.update()
+    """
+    built = CONVOLUTIONS.replace("nn.Sequential(*layers, nn.Linear(288, 5)).to(device)", BUILT)
+    calm = run(tmp_path, text := script(built, train), exact=True)
+    upset = disturbed(tmp_path, text, 8, exact=True, shard=level, memory_limit="64GiB")
+    assert upset.report.digest == calm.report.digest

@@ -214,7 +214,8 @@ class World:
                 for worker in [one] if fault == "freeze" else node:
                     worker.harmed, worker.frozen_until = True, max(thaw, worker.frozen_until)
                     if worker in members:
-                        self.invariants.evict_by.setdefault(worker, now + HEARTBEAT + 1)
+                        # News of its last round may take two slow messages, and then a tick.
+                        self.invariants.evict_by.setdefault(worker, now + HEARTBEAT + 1.45)
             case "stall" if not one.frozen_until:
                 one.frozen_until = now + 0.5
             case "slow" if not one.slow_until:

@@ -1,5 +1,6 @@
 """The `soak` command."""
 
+import json
 import os
 import sys
 from typing import Annotated
@@ -17,9 +18,13 @@ def soak(
     only: Annotated[
         list[str] | None, typer.Option(metavar="FAULT", help="Throw only these kinds.")
     ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="In the jobs' spec, such as shard=full."),
+    ] = None,
 ) -> None:
     """Throw random faults at jobs on a private local cluster, and check every job's digest."""
     # It runs Ray, which this package never imports.
     command = [sys.executable, "-P", "-m", "surefoot_harness.soak"]
     command += [str(faults), str(seed), str(nodes), "hosts" if hosts else "loopback"]
-    os.execv(sys.executable, [*command, *(only or ())])
+    os.execv(sys.executable, [*command, json.dumps(overrides or []), *(only or ())])

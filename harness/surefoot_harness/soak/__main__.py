@@ -1,5 +1,6 @@
 """Injects the faults, checks what each cost, and prints the figures."""
 
+import json
 import shutil
 import signal
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
+from surefoot.jobs.parsing import SpecError
 from surefoot_harness import hosts
 from surefoot_harness.ray_cluster import RayCluster
 from surefoot_harness.soak.faults import (
@@ -22,7 +24,7 @@ from surefoot_harness.soak.faults import (
     have_exited,
     training,
 )
-from surefoot_harness.soak.harness import STEPS, Harness, Json, SoakFailure, wait
+from surefoot_harness.soak.harness import STEPS, Harness, Json, SoakFailure, spec_with, wait
 
 _STEPS_BETWEEN = 5
 _LAST_FAULT_BEFORE = STEPS - 100
@@ -76,7 +78,11 @@ class Soak:
         lost = {event["worker"] for event in events if event["kind"] == "worker_lost"}
         reported = lost | {event["worker"] for event in events if event["kind"] == "worker_left"}
         trained = {worker["id"] for worker in training(job)}
-        if redone and not impact.rolls_back and (impact.graceful or trained - old):
+        may_lose_shards = any(event["kind"] == "shards_lost" for event in events) and (
+            self.harness.spec["shard"]["copies"] == 1 or _exposed(job, old)
+        )
+        excused = impact.rolls_back or may_lose_shards
+        if redone and not excused and (impact.graceful or trained - old):
             self._report_problem(
                 f"{label} cost {redone} finished steps, and should have cost none."
             )
@@ -124,13 +130,23 @@ class Soak:
         yield from self.problems
 
 
+def _exposed(job: Json, victims: set[str]) -> bool:
+    """Whether these workers could hold every copy of a shard, as the job was before the fault."""
+    nodes = {worker["node"] for worker in training(job)}
+    hit = {worker["node"] for worker in training(job) if worker["id"] in victims}
+    short = any(worker["usage"].get("short_shards") for worker in job["workers"])
+    return short or len(hit) > 1 or (len(nodes) == 1 and len(victims) > 1)
+
+
 def fault_sequence(random: Random, only: list[str], weights: dict[str, int]) -> Iterator[str]:
     cycle = only or [kind for kind, copies in weights.items() for _ in range(copies)]
     while True:
         yield from random.sample(cycle, len(cycle))
 
 
-def main(faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str]) -> int:
+def main(
+    faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str], overrides: list[str]
+) -> int:
     weights = FAULT_WEIGHTS | NETWORK_WEIGHTS if on_hosts else FAULT_WEIGHTS
     if on_hosts and (lack := hosts.why_not()):
         print(f"Error: --hosts needs {lack}.")
@@ -141,6 +157,11 @@ def main(faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str]) ->
         )
         print(f"Error: no fault is called {unknown[0]}. Choose from {known}.")
         return 2
+    try:
+        spec = spec_with(overrides)
+    except SpecError as error:
+        print(f"Error: {error}")
+        return 2
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # leave no frozen node behind
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     kinds = list(islice(fault_sequence(Random(seed), only, weights), faults))
@@ -149,7 +170,7 @@ def main(faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str]) ->
     with (
         hosts.Hosts() if on_hosts else nullcontext() as network,
         RayCluster(hosts=network) as cluster,
-        closing(Harness(folder, cluster, nodes)) as harness,
+        closing(Harness(folder, cluster, nodes, spec)) as harness,
     ):
         soak = Soak(harness, Random(seed), "")
         try:
@@ -167,5 +188,7 @@ def main(faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str]) ->
 
 
 if __name__ == "__main__":
-    count, seed, nodes, network, *only = sys.argv[1:]
-    sys.exit(main(int(count), int(seed), int(nodes), network == "hosts", only))
+    count, seed, nodes, network, overrides, *only = sys.argv[1:]
+    sys.exit(
+        main(int(count), int(seed), int(nodes), network == "hosts", only, json.loads(overrides))
+    )

@@ -15,6 +15,7 @@ import psutil
 
 from surefoot.client import Client, ClientError
 from surefoot.home import TOKEN_FILE, URL_FILE
+from surefoot.jobs.parsing import parse_spec
 from surefoot.linux import end_session
 from surefoot_harness.ray_cluster import NodeProcess, RayCluster, clean_env
 
@@ -36,6 +37,10 @@ _SPEC = {
 }
 
 
+def spec_with(overrides: list[str]) -> Json:
+    return parse_spec(json.dumps(_SPEC), overrides).model_dump(mode="json")
+
+
 class SoakFailure(Exception):
     """A promise was not kept, and the soak cannot go on."""
 
@@ -50,8 +55,8 @@ def wait(what: str, condition: Callable[[], T | None]) -> T:
 
 
 class Harness:
-    def __init__(self, folder: Path, cluster: RayCluster, nodes: int) -> None:
-        self.cluster = cluster
+    def __init__(self, folder: Path, cluster: RayCluster, nodes: int, spec: Json) -> None:
+        self.cluster, self.spec = cluster, spec
         self.job = ""
         # One node is spare, so that a replacement has somewhere to go.
         self.most_workers = min(WORKERS_PER_NODE * (nodes - 1), 6)
@@ -110,9 +115,9 @@ class Harness:
             shutil.rmtree(scratch.readlink(), ignore_errors=True)
 
     def undisturbed_digest(self) -> str:
-        """From one process, with no cluster."""
+        """From one process, with no cluster and no shards."""
         spec = self._code / "job.yaml"
-        spec.write_text(json.dumps(_SPEC))
+        spec.write_text(json.dumps(self.spec | {"shard": None}))
         command = [*_SUREFOOT, "run", spec.name]
         ran = subprocess.run(command, cwd=spec.parent, env=clean_env(), capture_output=True)
         if not (found := re.search(rb"digest ([0-9a-f]+)", ran.stdout)):
@@ -122,7 +127,7 @@ class Harness:
     def submit(self) -> None:
         self._throttle_file.touch()
         own = {"workers": self.most_workers, "env": {"THROTTLE_FILE": str(self._throttle_file)}}
-        self.job = self.client.submit(_SPEC | own, self._code / "train.py")["id"]
+        self.job = self.client.submit(self.spec | own, self._code / "train.py")["id"]
 
     def finish_quickly(self) -> None:
         self._throttle_file.unlink()

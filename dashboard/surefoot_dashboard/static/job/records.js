@@ -12,6 +12,9 @@ const TONES = new Map([
     kind,
     "failed",
   ]),
+  ["shards_lost", "failed"],
+  ["copies_short", "queued"],
+  ["copies_restored", "succeeded"],
   ...["drain", "rollback", "warning", "partition", "params_unread", "advice"].map((kind) => [
     kind,
     "queued",

@@ -2,7 +2,7 @@
 
 import { api } from "../lib/api.js";
 import { $, h, render } from "../lib/dom.js";
-import { bytes, count, duration, NONE, number, percent } from "../lib/format.js";
+import { bytes, count, counted, duration, NONE, number, percent } from "../lib/format.js";
 import { isStraggler } from "../lib/jobs.js";
 import { badge, bar, card, empty, minor, swatch, table } from "../lib/widgets.js";
 
@@ -39,6 +39,19 @@ function speed(worker) {
 
 const use = (share, memory) =>
   share === undefined ? NONE : [`${Math.round(share)}%`, minor(bytes(memory))];
+
+const holds = ({ usage }) =>
+  usage.shards === undefined
+    ? NONE
+    : [counted(usage.shards, "shard"), minor(bytes(usage.shard_bytes))];
+
+function lackOfCopies(job) {
+  const short = Math.max(0, ...job.workers.map(({ usage }) => usage.short_shards ?? 0));
+  if (!short) return null;
+  const copies = job.spec.shard.copies;
+  const text = `${counted(short, "shard")} with fewer than ${copies} copies: one more loss could cost steps.`;
+  return h("div.prose", h("p", { role: "alert" }, badge("at risk", "failed"), " ", text));
+}
 
 export function showWorkers(job, history) {
   const live = new Set(job.workers.map(({ id }) => id));
@@ -77,6 +90,7 @@ export function showWorkers(job, history) {
     },
     { title: "Where the time goes", style: "grow", cell: timeSpent },
     any("speed") && { title: "Speed", style: "meter", cell: speed },
+    any("shards") && { title: "Holds", style: "number", cell: holds },
     any("gpu_percent") && {
       title: "GPU",
       style: "number",
@@ -94,7 +108,11 @@ export function showWorkers(job, history) {
   );
   render(
     $("#workers"),
-    card("Workers", table(columns, rows, { key: ({ id }) => id, stacks: true }), key),
+    card(
+      "Workers",
+      [lackOfCopies(job), table(columns, rows, { key: ({ id }) => id, stacks: true })],
+      key,
+    ),
   );
 }
 
