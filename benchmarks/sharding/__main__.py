@@ -33,7 +33,7 @@ SYSTEMS: dict[str, tuple[str, Any, str | None]] = {
     "optimizer, 1 copy": ("surefoot", {"level": "optimizer", "copies": 1}, "ZeRO"),
     "optimizer, 2 copies": ("surefoot", "optimizer", "ZeRO"),
 }
-_TIMED_FROM, _KILL_AT = 1, 2  # steps
+_KILLED = "FSDP2", "full, 2 copies"  # in one more step, after those that are timed
 
 
 def train(name: str, root: Path, plan: dict[str, Any]) -> Log:
@@ -84,19 +84,28 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="in which the systems take turns")
     parser.add_argument("--quick", action="store_true", help="a tiny model, to see that it works")
     parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--steps", type=int, default=8, help="of which the first is not timed")
     options = parser.parse_args()
-    plan = {"width": 592, "workers": 6, "steps": 8, "kill_at": None}  # 101 M parameters
-    plan |= {"width": 16, "workers": 3, "steps": 4} if options.quick else {}
-    seconds, peaks, losses = defaultdict(list), defaultdict(list), {}
+    plan = {"width": 592, "workers": 6, "steps": options.steps, "kill_at": None}  # 101 M parameters
+    plan |= {"width": 16, "workers": 3} if options.quick else {}
+    seconds, peaks, stalls, losses = defaultdict(list), defaultdict(list), defaultdict(list), {}
     with tempfile.TemporaryDirectory(prefix="surefoot-bench-") as temporary:
         (root := Path(temporary)).joinpath("plan.json").write_text(json.dumps(plan))
         subprocess.run([sys.executable, SCRIPT, "weights", root], check=True)
         for name in options.systems * options.rounds:
-            log = train(name, root, plan)
-            times = [at for step, at in sorted(ends(log).items()) if step >= _TIMED_FROM]
-            seconds[name] += [after - before for before, after in pairwise(times)]
+            last = options.steps
+            log = train(
+                name, root, plan | ({"kill_at": last, "steps": last + 1} if name in _KILLED else {})
+            )
+            if name in _KILLED:
+                stalls[name].append(
+                    ends(log)[last] - next(it["time"] for it in log if "killed" in it)
+                )
+            log = [line for line in log if line.get("step", last) < last]
+            seconds[name] += [after - before for before, after in pairwise(ends(log).values())]
             peaks[name].append(max(line["peak"] for line in log))
             losses[name] = log[-1]["loss"]
+            print(f"{name}: {median(seconds[name]):.2f} s, {peaks[name][-1] >> 20} MiB", flush=True)
         if not all(math.isclose(it, min(losses.values()), rel_tol=1e-3) for it in losses.values()):
             raise SystemExit(f"The systems' last losses differ: {losses}")
         print("| | s per step | of the peer's | peak MiB | of the peer's | of unsharded |")
@@ -113,14 +122,9 @@ def main() -> None:
             print(
                 f"| {name} | {own[0]:.2f} | {of_peer[0]} | {own[1] / 2**20:.0f} | {of_peer[1]} | {whole} |"
             )
-        for name in (it for it in ("FSDP2", "full, 2 copies") if it in options.systems):
-            log = train(name, root, plan | {"kill_at": _KILL_AT, "steps": _KILL_AT + 2})
-            killed = next(line["time"] for line in log if "killed" in line)
-            stall = ends(log)[_KILL_AT] - killed
+        for name, stall in ((name, median(it)) for name, it in stalls.items()):
             steps = stall / median(seconds[name])
-            print(
-                f"{name}: {stall:.1f} s from a kill to a new step, or {steps:.1f} steps"
-            )
+            print(f"{name}: {stall:.1f} s from a kill to a new step, or {steps:.1f} steps")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import surefoot
-from surefoot.workers.process import keep_freed_memory
+from surefoot.workers.process import keep_freed_memory, return_large_blocks
 
 SYSTEM, FOLDER = sys.argv[1], Path(sys.argv[2])
 PLAN = json.loads((FOLDER / "plan.json").read_text())
@@ -87,7 +87,6 @@ def with_surefoot() -> None:
 
 def fsdp2() -> tuple[nn.Module, torch.optim.Optimizer]:
     """Made on the meta device, as a model that fits nowhere must be."""
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
     from torch.distributed.fsdp import fully_shard
 
     with torch.device("meta"):
@@ -96,11 +95,9 @@ def fsdp2() -> tuple[nn.Module, torch.optim.Optimizer]:
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
     model.to_empty(device="cpu")
-    for name in model.state_dict():
-        whole = {name: torch.load(FOLDER.parent / "weights" / name)}
-        set_model_state_dict(
-            model, whole, options=StateDictOptions(full_state_dict=True, strict=False)
-        )
+    for name, parameter in () if (FOLDER / "checkpoint").exists() else model.named_parameters():
+        own, whole = parameter.detach().to_local(), torch.load(FOLDER.parent / "weights" / name)
+        own.copy_(whole[-(-len(whole) // PLAN["workers"]) * dist.get_rank() :][: len(own)])
     return model, torch.optim.AdamW(model.parameters(), 1e-4)
 
 
@@ -116,7 +113,9 @@ def with_torch() -> None:
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    keep_freed_memory()
+    keep_freed_memory()  # the allocator's settings are those of Surefoot's workers
+    if SYSTEM == "fsdp2":
+        return_large_blocks()
     dist.init_process_group("gloo")
     rank, first, saved = dist.get_rank(), 0, FOLDER / "checkpoint"
     model, opt = {"fsdp2": fsdp2, "zero": zero}[SYSTEM]()

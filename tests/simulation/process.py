@@ -131,7 +131,9 @@ def simulating(world, stand_ins):
 
     at_exit = SimpleNamespace(_clear=nothing, _run_exitfuncs=nothing)
     replaced = {
-        (worker, "process"): SimpleNamespace(isolate=isolate, keep_freed_memory=nothing, end=end),
+        (worker, "process"): SimpleNamespace(
+            isolate=isolate, keep_freed_memory=nothing, return_large_blocks=nothing, end=end
+        ),
         (worker, "os"): SimpleNamespace(environ={}, getpid=os.getpid),
         (worker, "signal"): SimpleNamespace(signal=nothing, SIGTERM=None),
         (worker, "atexit"): at_exit,

@@ -353,12 +353,13 @@ def _read(storages: list[ShardStorage]) -> dict[ShardStorage, Tensor]:
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any], values: dict[ShardStorage, Any]) -> Any:
-    def plain(it: Any) -> Any:
-        if isinstance(it, ShardedTensor):
-            return it.shard_view.apply(values[it.shard_view.storage])
-        return [plain(item) for item in it] if type(it) in (list, tuple) else it
+    return op(*_plain(args, values), **{key: _plain(it, values) for key, it in kwargs.items()})
 
-    return op(*map(plain, args), **{key: plain(it) for key, it in kwargs.items()})
+
+def _plain(it: Any, values: dict[ShardStorage, Any]) -> Any:
+    if isinstance(it, ShardedTensor):
+        return it.shard_view.apply(values[it.shard_view.storage])
+    return [_plain(item, values) for item in it] if type(it) in (list, tuple) else it
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -14,6 +14,8 @@ import psutil
 # Or `list(set(text))` would number a vocabulary differently on each worker.
 FIXED_HASHING = {"PYTHONHASHSEED": "0"}
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of glibc's `mallopt`
+
 exit_now = os._exit  # a script gets another in its place
 
 # Waits for the worker's end of a pipe to close, which SIGKILL does too.
@@ -43,10 +45,14 @@ def isolate() -> Path:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would map each step's tensors afresh, page by page."""
-    trim_threshold, mmap_threshold = -1, -3
     libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
-    libc.mallopt(trim_threshold, 512 << 20)
+    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+    libc.mallopt(_TRIM_THRESHOLD, 512 << 20)
+
+
+def return_large_blocks() -> None:
+    """For a sharded job. Kept for later, its buffers of all sizes would leave a heap of holes."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
 
 
 def end() -> NoReturn:

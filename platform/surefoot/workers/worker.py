@@ -71,6 +71,8 @@ class Worker:
         os.environ.update({"OMP_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1"})
         os.environ.update(self.launch.worker_env | spec.env | self.launch.secrets)
         process.keep_freed_memory()
+        if spec.shard is not None and spec.shard.level == "full":
+            process.return_large_blocks()
         atexit._clear()  # those that the script registers are run; the host's are not ours to run
         self._leave_on_sigterm()
         channel.beat = self.heartbeat.beat

@@ -84,6 +84,8 @@ class Access:
             self._generation = self._group.generation
         if layer is not self._last[1] and self._group.size > 1:
             self._turn_to(layer)
+        if storage.local is None and self._group.size == 1:
+            self._shards.senders()  # which finds out if it has been lost
         return self._fetched[layer][storage] if storage.local is None else storage.local
 
     def _turn_to(self, layer: Layer) -> None:

@@ -43,6 +43,7 @@ class Exchange:
         self.gradients: Gradients | None = None
         self._shards, self._group = shards, shards.group
         self._writes = 0, 0  # after so many rounds, so many
+        self.watch: Callable[[], None] | None = None  # is called in each exchange
         self._group.serve = self.serve
 
     def count_write(self) -> None:
@@ -80,6 +81,8 @@ class Exchange:
                 "it. Every worker must run the same code on the model and the optimiser. Put what "
                 "only one is to read under `if run.is_leader:`."
             )
+        if self.watch is not None:
+            self.watch()
         self.finish()
         self.start_sending([request.wanted or () for request in requests], into)
         if gradients is not None and any(request.gradients for request in requests):

@@ -71,7 +71,7 @@ class Room:
         self.rest = max(self.rest, used + buffers)
 
     def measure(self) -> None:
-        """After a step. What it has freed is still this process's."""
+        """In a step or after one."""
         if not math.isinf(self.capacity):
             shards = self._shards
             own = sum(it.size for it in shards.table.values() if shards.holds(it))

@@ -126,9 +126,10 @@ class Sharded(Strategy):
         for optimizer in self.shards.optimizers.values():
             self._steppings[optimizer].before_step(optimizer)
         self._take_stock()
-        if position.loop_steps and (
-            position.loop_steps <= _MEASURED_STEPS or guards.replica_check_due(position.step)
-        ):
+        measured, self._exchange.watch = self._exchange.watch, None
+        if position.loop_steps < _MEASURED_STEPS or guards.replica_check_due(position.step):
+            self._exchange.watch = self._room.measure
+        if measured and position.loop_steps:
             self._room.measure()
             self._update_sizes()
             self._count_workers(trained=True)
