@@ -11,6 +11,7 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from surefoot.protocol import centre
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Launch
 from surefoot.supervision.actions import Cause
@@ -54,9 +55,10 @@ class RayFleet:
 
     async def _run(self, worker: str, node: str) -> None:
         spec, environment = self._launch.spec, await self._environments.on(node)
+        trains = not worker.startswith(centre.PREFIX)  # a server shares its workers' CPUs
         self._handles[worker].actor = actor = WorkerActor.options(  # type: ignore[attr-defined]
-            num_cpus=spec.resources.cpu or 1,
-            num_gpus=spec.resources.gpu or 0,
+            num_cpus=(spec.resources.cpu or 1) * trains,
+            num_gpus=(spec.resources.gpu or 0) * trains,
             runtime_env=environment,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         ).remote()

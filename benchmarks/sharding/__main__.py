@@ -119,9 +119,8 @@ def main() -> None:
                     f"{own[1] / median(peaks[peer]):.2f}",
                 ]
             whole = f"{own[1] / median(peaks['Unsharded']):.2f}" if "Unsharded" in seconds else ""
-            print(
-                f"| {name} | {own[0]:.2f} | {of_peer[0]} | {own[1] / 2**20:.0f} | {of_peer[1]} | {whole} |"
-            )
+            cells = name, f"{own[0]:.2f}", of_peer[0], f"{own[1] / 2**20:.0f}", of_peer[1], whole
+            print(f"| {' | '.join(cells)} |")
         for name, stall in ((name, median(it)) for name, it in stalls.items()):
             steps = stall / median(seconds[name])
             print(f"{name}: {stall:.1f} s from a kill to a new step, or {steps:.1f} steps")

@@ -8,6 +8,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class Host:
     def run(self, *words: object) -> None:
         subprocess.run(self.command(*words), check=True)
 
+    def enter(self) -> None:
+        """Move this thread, and those that it starts, to its network."""
+        with Path(f"/proc/{self.pid}/ns/net").open() as network:
+            _enter(network.fileno())
+
     def limit_rate(self, rate: str) -> None:
         """Of what it sends, as `tc` writes it."""
         self.run(*f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 100ms".split())
@@ -56,14 +62,15 @@ class Host:
 class Hosts:
     """Within `with`, this thread and the processes that it starts are on the network of `head`."""
 
-    def __init__(self) -> None:
+    def __init__(self, delay: float = 0.0) -> None:
+        """`delay` is the head's."""
         self._holders: list[subprocess.Popen[bytes]] = []
         self._hosts: list[Host] = []
         self._switch = self._isolate("switch", "")
         self._switch.run("ip", "link", "add", "switch", "up", "type", "bridge")
         chain = "{ type filter hook forward priority 0; }"
         self._switch.run("nft", f"add table bridge hosts; add chain {_RULES} {chain}")
-        self.head = self.add("head")
+        self.head = self.add("head", delay)
 
     def _isolate(self, name: str, address: str) -> Host:
         setup = 'hostname "$0" && mount -t tmpfs shm /dev/shm && ip link set lo up && echo && cat'
@@ -73,16 +80,28 @@ class Hosts:
         assert holder.stdout is not None and holder.stdout.readline(), f"{name} did not start"
         return Host(name, address, holder.pid)
 
-    def add(self, name: str | None = None) -> Host:
+    def add(self, name: str | None = None, delay: float = 0.0) -> Host:
+        """All that it sends arrives `delay` seconds later."""
         number = len(self._hosts) + 1
         host = self._isolate(name or f"n{number - 1}", f"10.77.0.{number}")
         port, far_end = _port(host), ("peer", "name", "eth0", "netns", host.pid)
-        self._switch.run(
-            "ip", "link", "add", port, "up", "master", "switch", "type", "veth", *far_end
-        )
+        if delay:
+            self._relay(host, delay)
+        else:
+            self._switch.run("ip", "link", "add", port, "type", "veth", *far_end)
+        self._switch.run("ip", "link", "set", port, "up", "master", "switch")
         host.run("sh", "-c", f"ip address add {host.address}/24 dev eth0 && ip link set eth0 up")
         self._hosts.append(host)
         return host
+
+    def _relay(self, host: Host, delay: float) -> None:
+        """With jumbo frames, so that the relay has fewer to handle."""
+        script, port = Path(__file__).with_name("delay.py"), _port(host)
+        command = self._switch.command(sys.executable, "-I", script, "eth0", port, delay)
+        self._holders.append(relay := subprocess.Popen(command, stdout=subprocess.PIPE))
+        assert relay.stdout is not None and relay.stdout.readline(), "the relay did not start"
+        self._switch.run("ip", "link", "set", port, "mtu", 9000)
+        self._switch.run("ip", "link", "set", "eth0", "mtu", 9000, "netns", host.pid)
 
     def cut(self, one: Host, others: Sequence[Host] | None = None) -> None:
         """Drop all that passes between it and these, or all other hosts."""
@@ -101,8 +120,7 @@ class Hosts:
 
     def __enter__(self) -> Self:
         self._home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        with Path(f"/proc/{self.head.pid}/ns/net").open() as network:
-            _enter(network.fileno())
+        self.head.enter()
         return self
 
     def __exit__(self, *_: object) -> None:

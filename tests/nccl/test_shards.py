@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import torch
 
 from surefoot.jobs.methods import Shard
+from surefoot.placement import Member
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.progress import Progress
 from surefoot.training.sharding import moves
 from surefoot.training.sharding.access import Access
 from surefoot.training.sharding.exchange import Exchange
-from surefoot.training.sharding.placement import Member
 from surefoot.training.sharding.shards import Shards
 from surefoot.workers.elastic.network import gather_bytes
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from surefoot.training.sharding.placement import Member, least_workers, place
+from surefoot.placement import Member, least_workers, place
 from tests.support import mlp
 from tests.support.cases import script
 from tests.support.jobs import Job, run

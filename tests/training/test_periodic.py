@@ -70,9 +70,10 @@ for index, batch in enumerate(batches(*data.tensors, size=12, epochs=4)[:11]):
         meet()
     if CHANGES.get(index) == "grow":
         pool.append(replica(pool[0]))
-    if CHANGES.get(index) == "lose":
+    shares = batches(*batch, size=12 // len(pool))
+    if CHANGES.get(index) == "lose":  # which the others find out as they next synchronise
         pool.pop()
-    for (net, opt), (inputs, targets) in zip(pool, batches(*batch, size=12 // len(pool))):
+    for (net, opt), (inputs, targets) in zip(pool, shares):
         opt.zero_grad(); (loss := F.mse_loss(net(inputs), targets)).backward(); opt.step()
         losses += [loss.item()] * (net is pool[0][0])
     moved = True
@@ -112,6 +113,25 @@ def test_a_joiner_takes_the_centre_and_a_lost_replica_takes_its_steps_with_it(tm
         job.resize(3)
         job.succeed()
     assert_close(job.load(), _expected(method, 2, changes={2: "grow", 7: "lose"})[0])
+
+
+def test_between_synchronisations_no_worker_waits_for_another(tmp_path):
+    held = """
+    import pathlib, time
+    def hold(step):
+        ahead = pathlib.Path(os.environ["MARKS"], "ahead")
+        if step.index == 3:
+            ahead.touch()
+        if step.index == 1 and once("behind"):
+            while not ahead.exists():
+                time.sleep(0.01)
+    """
+    text = script(
+        SETUP, "EVALUATE = ()", held, LOOP.replace("opt.step()", "opt.step(); hold(step)")
+    )
+    job = run(tmp_path, text, 2, sync={"method": "diloco", "every": 4})
+    assert not job.events("worker_lost")
+    assert_close(job.load(), _expected("diloco", 2)[0])
 
 
 def test_a_checkpoint_holds_the_centre_and_the_outer_momentum(tmp_path):

@@ -29,32 +29,63 @@ class Scaling(Section):
             raise ValueError(f"write auto, or a whole number from 1 to {MAX_FACTOR}") from None
 
 
+Method = Literal[
+    "allreduce",
+    "local_sgd",
+    "diloco",
+    "easgd",
+    "async_sgd",
+    "downpour",
+    "async_easgd",
+    "async_diloco",
+]
+_ASYNCHRONOUS_EVERY = {"async_sgd": 4, "downpour": 4, "async_easgd": 10, "async_diloco": 50}
+
+
 class Sync(Section):
     """How replicas are synchronised. Also written as just the method."""
 
-    method: Annotated[Literal["allreduce", "local_sgd", "diloco", "easgd"], AnyCase] = "allreduce"
+    method: Annotated[Method, AnyCase] = "allreduce"
     every: Annotated[int, Field(ge=1, le=1_000_000), NotBool] = 1
-    outer_lr: Annotated[float, Field(gt=0), NotBool] = 0.7  # for diloco
-    outer_momentum: Annotated[float, Field(ge=0, lt=1), NotBool] = 0.9  # for diloco
-    beta: Annotated[float, Field(gt=0, le=1), NotBool] = 0.9  # for easgd
+    outer_lr: Annotated[float, Field(gt=0), NotBool] = 0.7  # for either diloco
+    outer_momentum: Annotated[float, Field(ge=0, lt=1), NotBool] = 0.9  # likewise
+    beta: Annotated[float, Field(gt=0, le=1), NotBool] = 0.9  # for either easgd
+    rate: Annotated[float, Field(gt=0), NotBool] | None = None  # of downpour's Adagrad
+    staleness: Annotated[int, Field(ge=0, le=2**53), NotBool] | None = None  # in pushes
 
     @property
     def periodic(self) -> bool:
+        """Each worker has a replica of its own. That is so for the asynchronous methods too."""
         return self.method != "allreduce"
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.method in _ASYNCHRONOUS_EVERY
+
+    def most_stale(self, workers: int) -> int:
+        """A worker that is ten times slower sees at most 10 pushes of each other's, twice over."""
+        return 25 * workers if self.staleness is None else self.staleness
 
     @model_validator(mode="before")
     @classmethod
     def _from_shorthand(cls, value: Any) -> Any:
         if isinstance(value, str):
             value = {"method": value}
-        if isinstance(value, dict) and any_case(value.get("method", "allreduce")) != "allreduce":
-            return {"every": 10, **value}
+        if (
+            isinstance(value, dict)
+            and (method := any_case(value.get("method", "allreduce"))) != "allreduce"
+        ):
+            return {"every": _ASYNCHRONOUS_EVERY.get(str(method), 10), **value}
         return value
 
     @model_validator(mode="after")
-    def _allreduce_is_every_step(self) -> Self:
+    def _settings_fit_the_method(self) -> Self:
         if not self.periodic and self.every != 1:
             raise ValueError("allreduce runs at every step; choose local_sgd, diloco or easgd")
+        if self.staleness is not None and not self.asynchronous:
+            raise ValueError(f"staleness is for {', '.join(_ASYNCHRONOUS_EVERY)}")
+        if self.rate is not None and self.method != "downpour":
+            raise ValueError("rate is for downpour")
         return self
 
 

@@ -41,7 +41,12 @@ class _PipeWire:
 
 
 def _work(
-    launch: Launch, name: str, pipe: Connection, verifying: bool, prepare: Prepare | None
+    launch: Launch,
+    name: str,
+    verifying: bool,
+    pipe: Connection,
+    address: str,
+    prepare: Prepare | None,
 ) -> NoReturn:
     from surefoot.training.comm.transport import Transport
 
@@ -54,7 +59,7 @@ def _work(
     multiprocessing.set_start_method(None, force=True)
     host = Host(
         _PipeWire(pipe),
-        "127.0.0.1",
+        address,
         "0" if launch.spec.resources.gpu else None,
         lambda _, rank, size: Transport(rank, size),
         verifying=verifying,
@@ -76,9 +81,13 @@ class ProcessFleet:
         self._workers: dict[str, tuple[BaseProcess, Connection]] = {}
         self._mail: dict[str, Callable[[m.Message | None], None]] = {}
 
+    def connect(self, node: str) -> tuple[Connection, Connection, str, Prepare | None]:
+        """For a worker there: both ends of its pipe, its address, and what it calls first."""
+        return *self._context.Pipe(), "127.0.0.1", self._prepare
+
     def start(self, worker: str, node: str) -> None:
-        ours, theirs = self._context.Pipe()
-        arguments = (self._launch, worker, theirs, self._verifying, self._prepare)
+        ours, theirs, address, prepare = self.connect(node)
+        arguments = (self._launch, worker, self._verifying, theirs, address, prepare)
         child = self._context.Process(target=_work, args=arguments, daemon=True)
         child.start()
         theirs.close()

@@ -25,11 +25,12 @@ class Attempt(Protocol):
 
 class LocalAttempt:
     node = "local"
+    fleet_class = ProcessFleet
 
     def __init__(
         self, launch: Launch, verifying: bool = False, prepare: Prepare | None = None
     ) -> None:
-        self._fleet = ProcessFleet(launch, verifying, prepare)
+        self._fleet = self.fleet_class(launch, verifying, prepare)
         self.supervisor = Supervisor(launch, self._fleet)
 
     def sync(self, orders: Orders) -> Report:

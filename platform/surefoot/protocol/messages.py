@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from surefoot.checkpoints.catalog import Artifacts, Manifest
+from surefoot.protocol import centre
 from surefoot.protocol.reports import Record, Request
 
 Activity = Literal["script", "data", "compute", "waiting", "communication", "parked"]
@@ -464,4 +465,5 @@ Message = (
     | Exited
     | Collect
     | Collected
+    | centre.Message
 )

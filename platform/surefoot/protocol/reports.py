@@ -134,6 +134,7 @@ class Event:
     | partition, partition_healed | nodes |
     | shards_moved | bytes |
     | shards_lost, copies_short, copies_restored | |
+    | centre_started, centre_lost, centre_left | server, node, and at its start pid |
     | resized | workers, seconds |
     | recovered | seconds, steps_redone (None if a torchrun script's is unknown) |
     | rollback | steps: how many are undone; to: the step, unless it is a torchrun script's own |

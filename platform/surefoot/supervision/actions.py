@@ -30,6 +30,15 @@ class Kill:
 
 
 @dataclass(frozen=True)
+class Record:
+    """A point of a metric."""
+
+    name: str
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
 class Emit:
     """An event, which the shell dates."""
 
@@ -39,7 +48,7 @@ class Emit:
     data: dict[str, Any] = field(default_factory=dict)
 
 
-Action = Start | Send | Kill | Emit
+Action = Start | Send | Kill | Record | Emit
 
 
 @dataclass(frozen=True)

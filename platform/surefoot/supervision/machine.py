@@ -27,6 +27,10 @@ class Machine(ABC):
     def order(self, orders: Orders) -> None:
         self.roster.order(orders)
 
+    def knows(self, name: str) -> bool:
+        """Or that process is to leave."""
+        return name in self.roster.workers
+
     def hear(self, now: float, name: str, message: m.Message) -> None:
         worker = self.roster.workers.get(name)
         if worker is None:

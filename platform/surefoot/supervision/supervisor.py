@@ -7,7 +7,8 @@ from typing import Protocol
 from surefoot.protocol import messages as m
 from surefoot.protocol.reports import Event, Launch, LogLine, MetricPoint, Orders, Report, Request
 from surefoot.storage import STORAGE_SILENCE, NotShared
-from surefoot.supervision.actions import Cause, Emit, Kill, Outcome, Send, Start
+from surefoot.supervision.actions import Cause, Emit, Kill, Outcome, Record, Send, Start
+from surefoot.supervision.asynchronous import AsynchronousMembership
 from surefoot.supervision.backlog import Backlog
 from surefoot.supervision.committer import Committer, Result, Superseded, Unshared
 from surefoot.supervision.gang import Gang
@@ -37,7 +38,8 @@ class Supervisor:
     """To be called from one thread."""
 
     def __init__(self, launch: Launch, fleet: Fleet) -> None:
-        self.machine: Machine = (Gang if launch.spec.kind == "torchrun" else Membership)(launch)
+        elastic = AsynchronousMembership if launch.spec.sync.asynchronous else Membership
+        self.machine: Machine = (Gang if launch.spec.kind == "torchrun" else elastic)(launch)
         self.traced: list[m.Trace | m.Results] = []
         self._fleet = fleet
         self._backlog = Backlog()
@@ -147,7 +149,9 @@ class Supervisor:
                 for record in message.items:
                     if isinstance(record, LogLine):
                         self._backlog.add(record)
-        if worker is None:
+            elif worker is None:  # one of the centre's servers, if any
+                self.machine.hear(now, name, message)
+        if not self.machine.knows(name):
             self._fleet.send(name, m.Leave())
         self._act_soon()
 
@@ -283,6 +287,10 @@ class Supervisor:
                     self._fleet.start(action.worker, action.node)
                 case Kill():
                     self._fleet.kill(action.worker)
+                case Record():
+                    self._backlog.add(
+                        MetricPoint(time.time(), action.name, action.step, action.value)
+                    )
                 case Emit():
                     self._emit(action)
                 case Send(message=m.Begin(founder=founder)):

@@ -20,6 +20,7 @@ from surefoot.training.data.seeding import derive, reseed
 from surefoot.training.errors import TrainingError
 from surefoot.training.evaluation.call import Evaluation
 from surefoot.training.leadership import StillLeader, may_be_kept
+from surefoot.training.leased_loop import LeasedSteps
 from surefoot.training.local import LocalSession, local_config
 from surefoot.training.loop import Steps
 from surefoot.training.once import Once, receive
@@ -184,7 +185,8 @@ class Run(Public):
             collate_fn=collate_fn,
             loader_workers=loader_workers,
         )
-        return Steps(self._session, datasets, epochs, max_steps, caller())
+        kind = LeasedSteps if self._session.config.sync.asynchronous else Steps
+        return kind(self._session, datasets, epochs, max_steps, caller())
 
     def evaluate(
         self, dataset: Any, fn: Callable[..., Any], *, carry: bool = False, **data: Unpack[Data]
@@ -210,6 +212,8 @@ class Run(Public):
         session, state, line = self._session, self._session.state, caller()
         if session.in_round:
             raise TrainingError("run.once cannot be called from loss_fn, an evaluation or itself.")
+        if session.in_leased_step:
+            return fn()
         between_loops = session.loop is None
         recorded = session.begin_call("once", line) if between_loops else None
         where = "once", state.position.call, *(() if between_loops else session.repeat("once"))

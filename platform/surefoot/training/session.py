@@ -83,6 +83,19 @@ class Session:
         with self.sharing_out():
             return self.group.run_round(call, work)
 
+    def run_in_step(
+        self, call: Call, work: Callable[[], RoundMessage[Body]]
+    ) -> list[RoundMessage[Body]]:
+        if self.strategy.step_group is self.group:
+            return self.run_round(call, work)
+        with self.sharing_out():
+            return [work()]
+
+    @property
+    def in_leased_step(self) -> bool:
+        """Which no other worker runs."""
+        return self.loop is not None and self.config.sync.asynchronous
+
     @contextmanager
     def sharing_out(self, reseed_own: bool = True) -> Iterator[None]:
         """Around the script's code that not every worker runs."""
@@ -113,7 +126,7 @@ class Session:
         self.loop = loop
         self.progress.set_in_step(loop is not None)
 
-    def report_position(self, steps_left: int | None, micro_batches: int) -> None:
+    def report_position(self, steps_left: int | None, micro_batches: int | None) -> None:
         progress, step = self.progress, self.state.position.step
         progress.step, progress.micro_batches = step, micro_batches
         progress.total_steps = None if steps_left is None else step + max(steps_left, 0)
@@ -156,6 +169,16 @@ class Session:
 
     def after_step(self, batch: Batch, scaling: BatchScaling) -> None:
         """The step's body has ended. May run as a generator closes, so it must not wait."""
+
+    def next_breakpoint(self) -> int | None:
+        return None
+
+    def wants_checkpoint_alone(self) -> bool:
+        """Between leased steps."""
+        return False
+
+    def checkpoint_alone(self) -> None:
+        """This worker's state is the job's just now."""
 
     def end_loop(self, loop: OpenLoop) -> None:
         """The last step's body has ended. Must not wait either."""

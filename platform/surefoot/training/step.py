@@ -81,7 +81,13 @@ class Step(Public):
             raise TrainingError("The GradScaler is not tracked. Call run.track(scaler=...).")
         if encode is not None and carry:
             raise TrainingError("step.backward takes encode or carry=True, but not both.")
-        if encode is not None and session.config.sync.periodic:
+        sync = session.config.sync
+        if carry and sync.asynchronous:
+            raise TrainingError(
+                "carry=True passes state from one step to the next, but with an asynchronous sync "
+                "those are on different workers. Use sync: diloco, or remove sync."
+            )
+        if encode is not None and sync.periodic and not sync.asynchronous:
             raise TrainingError(
                 "encode needs one model for the whole batch, but with the spec's periodic sync "
                 "each worker has its own. Remove sync, or use per_micro_batch=True and no encode."

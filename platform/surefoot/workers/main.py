@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+from surefoot.protocol import centre
 from surefoot.protocol.reports import Launch
 from surefoot.workers.code import Code
 from surefoot.workers.worker import Host, Worker
@@ -13,6 +14,10 @@ def run_worker(launch: Launch, name: str, host: Host) -> NoReturn:
 
 def serve(worker: Worker) -> None:
     """Imports late: the supervisor hears of a worker while torch loads, and a rank needs none."""
+    if worker.channel.worker.startswith(centre.PREFIX):
+        from surefoot.workers.centre.server import Server
+
+        Server(worker).run()
     code = Code.fetch(worker.launch)
     if worker.launch.spec.kind == "torchrun":
         from surefoot.workers.torchrun.main import serve_rank

@@ -36,11 +36,14 @@ class WorkerGroup:
         self.shares_memory = False  # all members can open each other's memory
         self.compress = False  # sums travel as bfloat16
         self._progress = progress
+        self._within: WorkerGroup | None = None
         self._computed: tuple[float, int] | None = None  # in this round: seconds, micro-batches
 
-    def alone(self) -> "WorkerGroup":
-        """This worker as a group of its own."""
-        return WorkerGroup(self._progress)
+    def alone(self, keeping_share: bool = False) -> "WorkerGroup":
+        """This worker as a group of its own. It takes all micro-batches, or only its share here."""
+        alone = WorkerGroup(self._progress)
+        alone._within = self if keeping_share else None
+        return alone
 
     def run_round(
         self, call: Call, work: Callable[[], RoundMessage[Body]]
@@ -109,6 +112,8 @@ class WorkerGroup:
         return data
 
     def shares(self, micro_batches: int) -> list[range]:
+        if self._within is not None:
+            return [self._within.share(micro_batches)]
         return self.balance.shares(micro_batches)
 
     def share(self, micro_batches: int) -> range:

@@ -52,6 +52,11 @@ class Script(Protocol):
 
     in_round: bool  # and so perhaps inside `loss_fn` or an evaluation function
 
+    def run_in_step(
+        self, call: Call, work: Callable[[], RoundMessage[Body]]
+    ) -> list[RoundMessage[Body]]:
+        """A round among those who compute a `backward` together."""
+
     def apart(self) -> bool:
         """In a block under `run.is_leader`, or after one with no round since."""
 

@@ -29,6 +29,12 @@ class Evaluation:
         session, state = self.session, self.session.state
         if session.in_round:
             raise TrainingError(f"run.{self.name} cannot be called from loss_fn or an evaluation.")
+        if session.in_leased_step:
+            raise TrainingError(
+                f"run.{self.name} at {self.line} is inside a loop, but with sync: "
+                f"{session.config.sync.method} no two workers are in the same step. Call it "
+                "between loops, as after each run.steps(..., epochs=1)."
+            )
         between_loops = session.loop is None
         recorded = session.begin_call(self.name, self.line) if between_loops else None
         self._repeat = session.repeat("evaluate")

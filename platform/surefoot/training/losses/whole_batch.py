@@ -41,7 +41,7 @@ def modules_of(session: Session, site: str, name: str, function: Callable[..., A
 class WholeBatch:
     def __init__(self, session: Session, site: str, request: BackwardRequest) -> None:
         self._session = session
-        self._state = session.state
+        self._state, self._group = session.state, session.strategy.step_group
         self._request = request
         self._site = site
         self._plan = Plan(**self._state.position.plans.get(site, {}))
@@ -52,7 +52,7 @@ class WholeBatch:
         several = len(request.batch.sizes) > 1
         if several:
             _refuse_sync_batch_norm(request.modules)
-        if self._plan.count(position.call, several, self._session.group.size):
+        if self._plan.count(position.call, several, self._group.size):
             self._probe()
         position.plans[self._site] = vars(self._plan)
         if request.encode is not None:
@@ -82,9 +82,9 @@ class WholeBatch:
     def _probe(self) -> None:
         session, first = self._session, not self._plan.probed
         self._probed = self._plan.probed = True
-        probe = Probe(self._request, self._state, session.group, session.harmless)
+        probe = Probe(self._request, self._state, self._group, session.harmless)
         with guards.run_state_unchanged(self._state):
-            messages = session.run_round(self._call("in its probe"), probe.compute)
+            messages = session.run_in_step(self._call("in its probe"), probe.compute)
         failure = probe.conclude([message.body for message in messages], self._plan)
         if failure and first:
             session.event(
@@ -94,7 +94,7 @@ class WholeBatch:
             )
 
     def _with_totals(self, request: BackwardRequest) -> BackwardRequest:
-        state, group, sizes = self._state, self._session.group, request.batch.sizes
+        state, group, sizes = self._state, self._group, request.batch.sizes
 
         def work() -> RoundMessage[_Terms]:
             found = []
@@ -108,7 +108,7 @@ class WholeBatch:
                         del returned, terms
             return RoundMessage(_Terms(found))
 
-        messages = self._session.run_round(self._call("for its divisors"), work)
+        messages = self._session.run_in_step(self._call("for its divisors"), work)
         counted = dict(it for message in messages for it in message.body.micro_batches)
         totals = totals_of(counted[number] for number in sorted(counted))
         return replace(request, totals=totals, counted=sum(sizes[number] for number in counted))
@@ -118,10 +118,10 @@ class WholeBatch:
         encoding = Encoding(
             request,
             self._state,
-            session.group,
+            self._group,
             compare=self._probed or not self._state.position.loop_steps,
         )
-        messages = session.run_round(self._call("to encode"), encoding.encode)
+        messages = session.run_in_step(self._call("to encode"), encoding.encode)
         with session.sharing_out(reseed_own=False):
             encoding.compute_loss(messages)
         self._state.position.weight_scales.pop(request.ordinal, None)  # its sum needs no correction

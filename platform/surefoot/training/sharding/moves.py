@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot import placement
 from surefoot.checkpoints.codec import CPU, in_memory_order
 from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.placement import Holders, Member
 from surefoot.training.errors import TrainingError
 from surefoot.training.sharded_tensor import ShardedTensor, ShardStorage, View, become, private
-from surefoot.training.sharding import aliases, placement
-from surefoot.training.sharding.placement import Holders, Member
+from surefoot.training.sharding import aliases
 from surefoot.training.sharding.shards import Shard, Shards, is_dense
 from surefoot.training.sharding.transfers import Parcel, Transfers, own_copy
 from surefoot.training.state import optimizers

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot import placement
 from surefoot.jobs.methods import Shard as Settings
 from surefoot.training.comm.group import WorkerGroup
 from surefoot.training.errors import TrainingError
@@ -24,7 +25,7 @@ from surefoot.training.sharded_tensor import (
     meta_of,
     private,
 )
-from surefoot.training.sharding import aliases, placement
+from surefoot.training.sharding import aliases
 
 _FETCHES, _MOST_FETCHED = 32, 256 << 20  # in a pass over the model; bytes in one
 

@@ -39,6 +39,12 @@ class MergeRules:
             for slot in [slots[name]] if name in slots else found:
                 self._declared.setdefault(slot.module, {})[slot.key] = rule
 
+    def between_replicas(self, slot: BufferSlot | None, tensor: torch.Tensor) -> str:
+        """For a buffer, or without a slot for a parameter that no optimiser steps."""
+        if slot and (rule := self.of(slot)) in ("sum", "min", "max"):
+            return str(rule)
+        return "mean" if tensor.is_floating_point() or tensor.is_complex() else "first"
+
     def of(self, slot: BufferSlot) -> str | None:
         return self._declared.get(slot.module, {}).get(slot.key) or _torchs_rule(slot)
 

@@ -31,7 +31,9 @@ class Position:
     noise: NoiseScale = field(default_factory=NoiseScale)
     factor: int = 1  # what `factor: auto` has chosen
     unpaced: list[str] = field(default_factory=list)  # schedulers not stepped in every step
-    momenta: dict[str, Tensor] = field(default_factory=dict)  # of DiLoCo's outer optimiser
+    momenta: dict[str, Tensor] = field(default_factory=dict)  # of the outer optimiser
+    pushes: int = 0  # that the centre has taken in this loop, with an asynchronous sync
+    done: list[list[int]] = field(default_factory=list)  # and its steps, as starts and stops
     frozen: dict[str, int] = field(default_factory=dict)  # fingerprints, as the loop began
     order: Order | None = None  # what the script's sampler has drawn for this epoch
     bookmarks: dict[str, Bookmark] = field(default_factory=dict)  # by stream
@@ -53,4 +55,4 @@ class Position:
     def leave_loop(self) -> None:
         self.offset = self.loop_steps = self.loop_epochs = self.loop_batches = self.progress = 0
         self.data, self.carry, self.unpaced, self.frozen = None, {}, [], {}
-        self.order, self.bookmarks = None, {}
+        self.order, self.bookmarks, self.pushes, self.done = None, {}, 0, []

@@ -16,6 +16,7 @@ from surefoot.training.strategies.base import Strategy
 @dataclass(eq=False)
 class AllReduce(Strategy):
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._reducers = ReducerCache(self.group, self.config.exact)
         self._assumptions = Assumptions()
 

@@ -33,6 +33,9 @@ class Strategy(ABC):
     run_round: RunRound
     script: Script
 
+    def __post_init__(self) -> None:
+        self.step_group = self.group  # those who compute a `backward` together
+
     @abstractmethod
     def backward(self, request: BackwardRequest) -> BackwardResult:
         """Compute this worker's micro-batches, and add what its optimiser needs to `.grad`.

@@ -22,13 +22,14 @@ from surefoot.training.forward.assumptions import Assumptions
 from surefoot.training.gradients.backward import (
     Backward,
     BackwardResult,
-    BackwardSummary,
+    rows_in,
 )
 from surefoot.training.gradients.buckets import BucketSet, Layout
 from surefoot.training.gradients.reducer_cache import ReducerCache
 from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.gradients.results import training_means
 from surefoot.training.nested import fingerprints
+from surefoot.training.state.position import CarryKey
 from surefoot.training.strategies.base import Strategy
 
 
@@ -78,33 +79,33 @@ class _Changes:
 @dataclass(eq=False)
 class Periodic(Strategy):
     def __post_init__(self) -> None:
+        self.step_group = self.group.alone(keeping_share=True)
         self._reducers = ReducerCache(self.group.alone(), self.config.exact)
         self._assumptions = Assumptions()
         self._centre: dict[str, Tensor] = {}  # empty between loops
         self._synced: dict[str, int] = {}  # this replica's fingerprints after the last sync
         self._trained: set[str] = set()  # all others, such as a frozen backbone, are not sent
+        self._carried: set[CarryKey] = set()  # by this worker, since the last sync
 
     def backward(self, request: BackwardRequest) -> BackwardResult:
-        """Gradients and buffers stay on their worker. Only losses and carried state are sent."""
+        """It waits for nobody, unless the batch is too short to give each worker a micro-batch."""
         request = replace(request, noise_steps=0)
         reducer = self._reducers.get(self.state.tracked)
-        backward = Backward(request, self.state, self.group, reducer, self._assumptions)
-        own: RoundMessage[BackwardSummary]
-
-        def work() -> RoundMessage[BackwardSummary]:
-            nonlocal own
-            own = backward.compute()
-            return RoundMessage(own.body, backward.carries or None)
-
-        messages = self.run_round(backward.call, work)
-        backward.check(messages)
-        for message in messages:
-            self.state.position.carry.update(message.tensors or {})
+        backward = Backward(request, self.state, self.step_group, reducer, self._assumptions)
+        (own,) = self.script.run_in_step(backward.call, backward.compute)
+        backward.check([own])
         result = backward.commit([own])
+        self._carried |= backward.carries.keys()
+        if len(request.batch.sizes) >= self.group.size:
+            return result
+        try:  # after a failure, workers may differ on their number until they next meet
+            call = replace(backward.call, tentative=3)
+            messages = self.run_round(call, lambda: RoundMessage(own.body))
+        except Withdrawn:
+            return result
         if result.weight:
             return result
-        # A short batch had nothing for this replica, so it reports the others' loss.
-        scalars = training_means([row for message in messages for row in message.body.rows])
+        scalars = training_means(rows_in(message.body for message in messages))
         return replace(result, loss=result.loss.fill_(scalars["loss"]), scalars=scalars)
 
     def replicated_weights(self) -> Iterable[tuple[str, Tensor]]:
@@ -159,14 +160,22 @@ class Periodic(Strategy):
         now, names = self._fingerprints(), list(self._centre)
         changed = {name for name in names if now[name] != self._synced[name]}
         trained = [i for i, name in enumerate(names) if name in changed or name in self._trained]
-        messages = self.run_round(call, lambda: RoundMessage(_Changes(bool(changed), trained)))
+        carry = self.state.position.carry  # which the others need if the shares change
+        carried = {key: carry[key] for key in self._carried & carry.keys()}
+        messages = self.run_round(
+            call, lambda: RoundMessage(_Changes(bool(changed), trained), carried or None)
+        )
+        self._carried = set()
+        for message in messages:
+            carry.update(message.tensors or {})
         if any(message.body.any_since_sync for message in messages):
             self._trained = {names[i] for message in messages for i in message.body.trained}
             self._average({n: t for n, t in self._replica().items() if n in self._trained})
             self._synced = self._fingerprints()
 
     def _average(self, replica: dict[str, Tensor]) -> None:
-        rules = {name: self._rule(name, tensor) for name, tensor in replica.items()}
+        slots, merge_rules = self.state.tracked.buffers, self.state.merge_rules
+        rules = {n: merge_rules.between_replicas(slots.get(n), it) for n, it in replica.items()}
         floats = {name: tensor for name, tensor in replica.items() if rules[name] == "mean"}
         layout, group, sync = Layout(floats), self.group, self.config.sync
         drifts: BucketSet
@@ -195,13 +204,6 @@ class Periodic(Strategy):
         for rule, name, value in changes.of(merged, "buffer"):
             centre = self._centre[name]
             replica[name].copy_(centre.copy_(centre + value if rule == "sum" else value))
-
-    def _rule(self, name: str, tensor: Tensor) -> str:
-        slot = self.state.tracked.buffers.get(name)
-        rule = self.state.merge_rules.of(slot) if slot else None
-        if rule in ("sum", "min", "max"):
-            return rule
-        return "mean" if tensor.is_floating_point() or tensor.is_complex() else "first"
 
     def _change(self, rule: str, name: str, tensor: Tensor) -> Tensor:
         return changes.widened(tensor).sub_(self._centre[name]) if rule == "sum" else tensor.clone()

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot import torch_private
+from surefoot import placement, torch_private
 from surefoot.checkpoints.snapshot import Snapshot
+from surefoot.placement import Member
 from surefoot.protocol import messages as m
 from surefoot.training import devices
 from surefoot.training.comm.rounds import Call, RoundMessage, Withdrawn, no_work
@@ -23,10 +24,9 @@ from surefoot.training.gradients.reducers import Reducer
 from surefoot.training.gradients.request import BackwardRequest
 from surefoot.training.nested import fingerprints
 from surefoot.training.sharded_tensor import ShardedTensor, View, become
-from surefoot.training.sharding import moves, on_disk, placement, room
+from surefoot.training.sharding import moves, on_disk, room
 from surefoot.training.sharding.access import Access
 from surefoot.training.sharding.exchange import Exchange
-from surefoot.training.sharding.placement import Member
 from surefoot.training.sharding.reducer import ShardedReducer
 from surefoot.training.sharding.separability import require_separable
 from surefoot.training.sharding.shards import Shards
@@ -47,6 +47,7 @@ class _Opening:
 @dataclass(eq=False)
 class Sharded(Strategy):
     def __post_init__(self) -> None:
+        super().__post_init__()
         assert self.config.shard is not None
         self.shards = shards = Shards(self.config.shard, self.group)
         self._exchange = Exchange(shards, self.config.device)

@@ -32,8 +32,10 @@ class MicroBatchAdvice:
     def __init__(self, session: Session, most_workers: int, say: Callable[[str], None]) -> None:
         self._session, self._most_workers, self._say = session, most_workers, say
         self._start: tuple[float, float, int] | None = None
-        # With scaling the batch grows with the workers, and with shards memory is short.
-        self._done = session.config.scaling is not None or session.config.shard is not None
+        # With scaling the batch grows with the workers, and with shards memory is short. An
+        # asynchronous worker takes whole steps.
+        config = session.config
+        self._done = bool(config.scaling or config.shard or config.sync.asynchronous)
 
     def before_backward(self, request: BackwardRequest) -> None:
         """On the leader."""

@@ -83,6 +83,15 @@ class Checkpointer:
         due = requested or (every is not None and position.step % every == 0)
         return due and position.loop_steps > 0
 
+    def due_alone(self, step: int) -> bool:
+        """In an asynchronous loop, where the job's count of steps rises by leaps."""
+        every = self.policy.every_steps
+        by_steps = every is not None and step // every > (self._saved_step or 0) // every
+        return (by_steps and not self.writer.busy) or self.due_by_clock()
+
+    def save_alone(self) -> None:
+        self._save_alone(self._capture(), PERIODIC)
+
     @property
     def _is_best(self) -> bool:
         return self._score is not None and self._score.step == self._state.position.step

@@ -39,6 +39,7 @@ class Leader:
         self._unsent: deque[MetricPoint | MediaItem] = deque(maxlen=100_000)
         self._answer: bool | None = None  # to `run.is_leader`, until the next round
         self._awaited_at: Call | None = None  # where the others wait for this worker
+        self._warned = False
         self._block_ended = -1  # the count of rounds after the last block's
 
     @property
@@ -62,16 +63,29 @@ class Leader:
         if self._group.rank == 0:
             self.take_over()
 
-    def log(self, values: dict[str, float], step: int) -> None:
+    def log(self, values: dict[str, float], step: int, own: bool = False) -> None:
+        """A step that is this worker's `own` is one that no other runs."""
         now = time.time()
-        self._send([MetricPoint(now, name, step, value) for name, value in values.items()])
+        self._send([MetricPoint(now, name, step, value) for name, value in values.items()], own)
 
-    def log_media(self, values: dict[str, Any], step: int) -> None:
+    def log_media(self, values: dict[str, Any], step: int, own: bool = False) -> None:
         now = time.time()
-        self._send([MediaItem(now, name, step, *media.encode(it)) for name, it in values.items()])
+        self._send(
+            [MediaItem(now, name, step, *media.encode(it)) for name, it in values.items()], own
+        )
 
-    def _send(self, records: list[MetricPoint | MediaItem]) -> None:
-        if self.leading:
+    def warn_of_leased_steps(self, line: str) -> None:
+        if self.leading and not self._warned:
+            self._warned = True
+            text = (
+                f"run.is_leader at {line} is inside a loop, and with an asynchronous sync the "
+                "leader runs only some of the steps. What must not be skipped, such as saving the "
+                "model, belongs between loops."
+            )
+            self._channel.event("warning", text)
+
+    def _send(self, records: list[MetricPoint | MediaItem], own: bool) -> None:
+        if self.leading or own:
             self._channel.record(*records)
         else:
             self._unsent.extend(records)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from surefoot import placement
 from surefoot.checkpoints.codec import Spares, in_memory_order
 from surefoot.checkpoints.snapshot import Snapshot
 from surefoot.checkpoints.writing import ALONE, ALONE_FROM, PACKED_BYTES
@@ -15,7 +16,6 @@ from surefoot.storage import STORAGE_SILENCE
 from surefoot.training.comm.rounds import Call, RoundMessage
 from surefoot.training.errors import Interrupted
 from surefoot.training.sharded_tensor import ShardedTensor, ShardStorage
-from surefoot.training.sharding import placement
 from surefoot.training.state import divergence
 from surefoot.training.state.records import folder_of
 from surefoot.training.strategies.sharded import Sharded

@@ -62,6 +62,8 @@ class SpotChecks:
         self._with_loss = True
 
     def owe(self, checkpoint: str, ended_data: Watch | None = None) -> None:
+        if self._session.config.sync.asynchronous:
+            return
         self.owed, self._data, self._with_loss = checkpoint, ended_data, ended_data is None
         if self.expected is not None and not self.proven:
             self._save(checkpoint, self.expected.encode())
@@ -87,7 +89,7 @@ class SpotChecks:
             self.owed = None
 
     def before_backward(self, request: BackwardRequest) -> None:
-        if self.due:
+        if self.due and not self._session.config.sync.asynchronous:  # no two run the same step
             self.due = False
             self._compare(request)
         self.take_owed(request)

@@ -30,13 +30,13 @@ class ThroughputMeter:
             progress.computed,
         ]
 
-    def add_step(
-        self, samples: int, workers: int, scaling: BatchScaling, noise: NoiseScale
+    def add_steps(
+        self, steps: int, samples: int, workers: int, scaling: BatchScaling, noise: NoiseScale
     ) -> dict[str, float]:
-        """The series' values if this step ends an interval, and else none."""
-        self._steps += 1
-        self._samples += samples
-        if self._progress.elapsed() - self._start[0] < self._length:
+        """The series' values if these steps end an interval, and else none."""
+        self._steps += steps
+        self._samples += steps * samples
+        if not steps or self._progress.elapsed() - self._start[0] < self._length:
             return {}
         seconds, syncing, computing, computed = (
             now - then for now, then in zip(self._totals(), self._start, strict=True)

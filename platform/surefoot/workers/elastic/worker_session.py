@@ -24,8 +24,10 @@ from surefoot.training.progress import Progress
 from surefoot.training.session import OpenLoop, Session
 from surefoot.training.state import guards
 from surefoot.training.state.journal import Recorded
+from surefoot.training.strategies.asynchronous import Asynchronous
 from surefoot.training.strategies.sharded import Sharded
 from surefoot.training.variables.script_variables import Watch
+from surefoot.workers.centre.client import CentreClient
 from surefoot.workers.elastic.advice import MicroBatchAdvice
 from surefoot.workers.elastic.checkpoint_writer import CheckpointWriter
 from surefoot.workers.elastic.checkpointer import Checkpointer
@@ -34,6 +36,7 @@ from surefoot.workers.elastic.handover import Handover
 from surefoot.workers.elastic.joining import Joining
 from surefoot.workers.elastic.leader import Leader
 from surefoot.workers.elastic.output_files import OutputFiles
+from surefoot.workers.elastic.periodic_parking import PeriodicParking
 from surefoot.workers.elastic.profiles import Profiles
 from surefoot.workers.elastic.replay import Replay
 from surefoot.workers.elastic.round_codec import Requests
@@ -115,7 +118,11 @@ class WorkerSession(Session):
         self._profiles = Profiles(channel, config.output_dir)
         say = partial(self.event, "advice")
         self._advice = MicroBatchAdvice(self, launch.spec.workers.max, say)
+        self._parking = PeriodicParking(channel, self.run_round)
+        self._reported_step = 0
         group.own_requests = self._requests
+        if isinstance(strategy, Asynchronous):
+            strategy.centre = CentreClient(channel, progress, 3 * launch.spec.heartbeat_timeout)
 
     def _requests(self) -> Requests:
         own = Requests(sync_files=self._files_changed, writing=self.checkpointer.writer.busy)
@@ -214,7 +221,8 @@ class WorkerSession(Session):
 
     def before_step(self, opening: Call | None) -> None:
         group, position = self.group, self.state.position
-        self._begin_step(opening)
+        if not self._begin_step(opening):
+            return
         self.checkpointer.watch_slices(group.generation, group.requests.writing)
         if self.checkpointer.due(group.requests.checkpoint or group.requests.best == position.step):
             with self.strategy.global_model():
@@ -224,7 +232,7 @@ class WorkerSession(Session):
         else:
             self._sync_files_if_cheap()
         self.leader.forget_metrics(group.requests.forget_metrics_before)
-        if self.leader.leading and self._streaming:
+        if self.leader.leading and self._streaming and not self.config.sync.asynchronous:
             place = position.epoch, position.offset, position.loop_batches
             # A joiner gets a large one with the state, and has nothing to read ahead for.
             small = sum(len(it[2]) for it in position.bookmarks.values()) <= _CURSOR_BYTES
@@ -240,17 +248,38 @@ class WorkerSession(Session):
         self._rounds_at_boundary, group.requests = group.rounds, Requests()
         self._profiles.before_step()
 
-    def _begin_step(self, opening: Call | None) -> None:
-        group, onward = self.group, Call("the next step", self._line)
+    def _begin_step(self, opening: Call | None) -> bool:
+        """Returns False if the others have passed this boundary, and wait at a later one."""
+        group, onward, sync = self.group, Call("the next step", self._line), self.config.sync
+        step, apart = self.state.position.step, sync.periodic and not sync.asynchronous
         self.leader.end_block()
         if opening is not None:
             self.run_round(opening, no_work)
-        elif group.size > 1 and guards.replica_check_due(self.state.position.step):
+        elif apart and group.size > 1 and not self.checkpointer.best:
+            if step % sync.every == 0 and step % guards.REPLICA_CHECK_EVERY < sync.every:
+                self._compare_replicas(onward, self._fingerprints())
+            if self._parking.is_behind(step, group.requests.park):
+                return False
+        elif group.size > 1 and guards.replica_check_due(step):
             self._compare_replicas(onward, self._fingerprints())
         elif group.rounds == self._rounds_at_boundary or self.checkpointer.best:
             # Requests travel only in rounds, and one for the best weights cannot wait a step.
             self.run_round(onward, no_work)
         self.leader.take_over_if_first()
+        return True
+
+    def next_breakpoint(self) -> int | None:
+        return min((it for it in self._breakpoints if it > self.state.position.step), default=None)
+
+    def wants_checkpoint_alone(self) -> bool:
+        self._profiles.before_step()
+        if self._channel.latest(m.Regroup).members[0] == self._channel.worker:
+            self.leader.take_over()
+        return self.leader.leading and self.checkpointer.due_alone(self.progress.step or 0)
+
+    def checkpoint_alone(self) -> None:
+        self.files.sync_alone()
+        self.checkpointer.save_alone()
 
     def _sync_files_if_cheap(self) -> None:
         """For files that were not written under `run.is_leader`, or by a lone worker."""
@@ -285,15 +314,22 @@ class WorkerSession(Session):
         self._profiles.after_step()
         group, position, self.has_trained = self.group, self.state.position, True
         before, self._stepped_at = self._stepped_at, time.monotonic()
-        if self._timed_generation != group.generation:  # the supervisor times recoveries
-            self._timed_generation = group.generation
+        # Replicas go on without the worker that was lost, and form their new group only later.
+        apart = self.config.sync.periodic
+        generation = self._channel.generation(m.Regroup) if apart else group.generation
+        step, steps = self.progress.step or 0, 1
+        if self.config.sync.asynchronous:  # those of all workers, since this one's last
+            steps, self._reported_step = step - self._reported_step, step
+        if self._timed_generation != generation:  # the supervisor times recoveries
+            self._timed_generation = generation
             gap = None if before is None else self._stepped_at - before
-            self._channel.send(m.Stepped(group.generation, self.progress.step or 0, gap))
+            self._channel.send(m.Stepped(generation, step, gap))
             self._meter.restart()
         else:
-            series = self._meter.add_step(batch.samples, group.size, scaling, position.noise)
+            workers = len(self._channel.latest(m.Regroup).members) if apart else group.size
+            series = self._meter.add_steps(steps, batch.samples, workers, scaling, position.noise)
             if series and self.leader.leading:
-                self.leader.log(series, position.step - 1)
+                self.leader.log(series, (step if self.in_leased_step else position.step) - 1)
         if self.tracing and self.loop and group.rank == 0:
             self.tracing.after_step(self.loop)
 
@@ -361,6 +397,9 @@ class WorkerSession(Session):
         in_step = self.loop is not None
         if self.spot_checks.leaving:
             return False
+        if self.in_leased_step:
+            self.leader.warn_of_leased_steps(line)
+            return self.leader.leading
         may_wait = self.on_script_thread() and self.in_script()
         if may_wait and not self.live and not self.leader.leading:
             self.files.restore_for_replay(self._calls - 1, in_block=True)
@@ -376,9 +415,10 @@ class WorkerSession(Session):
 
     def log_media(self, values: dict[str, Any]) -> None:
         if self._logs:
-            self.leader.log_media(values, self.state.position.step)
+            self.leader.log_media(values, self.state.position.step, self.in_leased_step)
 
     def log(self, values: dict[str, float]) -> None:
         if self._logs:
-            self.leader.log(values, self.state.position.step)
-            self.checkpointer.note_metrics(values, self.loop is not None, self.leader.leading)
+            self.leader.log(values, self.state.position.step, self.in_leased_step)
+            if not self.in_leased_step:  # whose numbers are of one replica
+                self.checkpointer.note_metrics(values, self.loop is not None, self.leader.leading)
