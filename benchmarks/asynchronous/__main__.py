@@ -21,11 +21,12 @@ from surefoot.jobs.methods import Sync
 from surefoot_harness.hosts import Host, Hosts
 
 ROUND_TRIP = 0.05
-METHODS = [
-    *("local_sgd:50", "diloco:10", "diloco:50", "easgd:10"),
-    *("async_sgd", "downpour", "async_easgd", "async_diloco:10", "async_diloco"),
-]
-_TIMED_STEPS = 32  # of all-reduce, whose losses do not depend on the hosts
+_PERIODIC = ["local_sgd:50", "diloco:10", "diloco:50", "easgd:10"]
+METHODS = {
+    "equal": [*_PERIODIC, "async_sgd", "downpour", "async_easgd", "async_diloco"],
+    "unequal": [*_PERIODIC, "async_sgd:10", "downpour:10", "async_easgd", "async_diloco"],
+}
+_TIMED_STEPS = 24  # of all-reduce, whose losses do not depend on the hosts
 
 
 def _sync(name: str) -> Sync:
@@ -43,9 +44,10 @@ def _seeds(
     goals: list[float],
     **more: Any,
 ) -> list[Outcome]:
-    """A replica's share of a step is one micro-batch."""
+    """A replica steps on its share of the batch. An asynchronous job's batch is that share."""
     sync = _sync(name)
     more.setdefault("micro_batches", 1 if sync.asynchronous else len(slowness))
+    more["split"] = len(slowness) if sync.asynchronous else 1
     run = partial(train, head, slowness, test, sync=sync, params=params | more)
     return [it.result() for it in [pool.submit(run, g, seed=s) for s, g in enumerate(goals)]]
 
@@ -58,10 +60,10 @@ def _equal(options: argparse.Namespace, params: dict[str, Any], test: Any) -> li
     """Returns all-reduce's last test loss, by seed."""
     with Hosts() as hosts, _pool(options.seeds) as pool:
         slowness, none = {hosts.add(): 1.0 for _ in range(4)}, [0.0] * options.seeds
-        run = partial(_seeds, pool, hosts.head, params | {"seconds": 0.01}, test)
+        run = partial(_seeds, pool, hosts.head, params | {"seconds": 0.0}, test)
         goals = [it.loss for it in run({hosts.head: 0.0}, "allreduce", none)]
         print(f"allreduce: a test loss of {median(goals):.4f}", flush=True)
-        for name in options.methods if "equal" in options.settings else ():
+        for name in (options.methods or METHODS["equal"]) if "equal" in options.settings else ():
             ends = zip(run(slowness, name, none), goals, strict=True)
             print(f"{name}: {median(it.loss / goal for it, goal in ends):.3f} of it", flush=True)
     return goals
@@ -77,7 +79,7 @@ def _unequal(
             runs = run(slowness, "allreduce", [0.0], steps=_TIMED_STEPS, micro_batches=parts)
             seconds = options.steps * runs[0].step_seconds
             print(f"allreduce on {len(slowness)}: {seconds:.1f} s", flush=True)
-        for name in options.methods:
+        for name in options.methods or METHODS["unequal"]:
             slowness = four if _sync(name).asynchronous else three
             runs = run(slowness, name, goals, steps=2 * options.steps)
             reached = [it.loss <= goal for it, goal in zip(runs, goals, strict=True)]
@@ -92,12 +94,11 @@ def _unequal(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600, help="of all-reduce")
+    parser.add_argument("--steps", type=int, default=400, help="of all-reduce")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--methods", nargs="+", default=METHODS, help="each as method[:every]")
-    settings = ["equal", "unequal"]
-    parser.add_argument("--settings", nargs="+", default=settings, choices=settings)
+    parser.add_argument("--methods", nargs="+", help="each as method[:every]")
+    parser.add_argument("--settings", nargs="+", default=list(METHODS), choices=METHODS)
     options = parser.parse_args()
     for name in options.models:
         print(name, flush=True)

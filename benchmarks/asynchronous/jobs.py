@@ -30,14 +30,14 @@ from surefoot.training.asynchronous.store import Store
 from surefoot.training.strategies.periodic import Periodic
 from surefoot_harness.hosts import Host
 
-_PUSHES_BETWEEN_LOOKS = {"async_sgd": 5, "downpour": 5}
+_PUSHES_BETWEEN_LOOKS = {"async_sgd": 4, "downpour": 4, "async_easgd": 4}
 
 
 @dataclass(frozen=True)
 class Outcome:
     loss: float  # on the test data: the last that was seen
     seconds: float  # from the first step until then
-    steps: int
+    steps: int  # of the whole batch
     busy: float  # the least busy worker's share of that time in steps
     step_seconds: float  # over the second half
 
@@ -134,5 +134,5 @@ def train(head: Host, slowness: dict[Host, float], test: Any, goal: float, **spe
     counts = [sum(end <= at for _, end in log) for log in logs]
     busy = min(sum(b - a for a, b in log) / (log[-1][1] - began) for log in logs)
     half = logs[0][len(logs[0]) // 2 :]
-    steps = sum(counts) if launch.spec.sync.asynchronous else max(counts)
+    steps = sum(counts) // len(logs) if launch.spec.sync.asynchronous else max(counts)
     return Outcome(value, at - began, steps, busy, (half[-1][1] - half[0][0]) / len(half))

@@ -25,8 +25,9 @@ def loss_fn(batch):
     return loss(model, batch)
 
 
-micro = size // params["micro_batches"]
-for step in run.steps(data, batch_size=size, micro_batch_size=micro, max_steps=params["steps"]):
+batch, steps = size // params["split"], params["steps"] * params["split"]
+micro = batch // params["micro_batches"]
+for step in run.steps(data, batch_size=batch, micro_batch_size=micro, max_steps=steps):
     began = time.monotonic()
     opt.zero_grad()
     step.backward(loss_fn)

@@ -59,8 +59,8 @@ class Transformer(nn.Module):
 
 # The model, its data, its batch size, AdamW's rate, and the seconds for a batch on a fast worker.
 MODELS = {
-    "fashion": (Mlp, fashion, 96, 1e-3, 0.06),
-    "transformer": (Transformer, text, 12, 3e-3, 0.12),
+    "fashion": (Mlp, fashion, 96, 1e-3, 0.1),
+    "transformer": (Transformer, text, 12, 3e-3, 0.16),
 }
 
 

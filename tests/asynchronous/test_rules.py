@@ -39,7 +39,7 @@ def _async_diloco(c, x, _, kept):
 @pytest.mark.parametrize("rule", [_async_sgd, _downpour, _async_easgd, _async_diloco])
 def test_each_rule_follows_its_formula(rule):
     method, chance, kept = rule.__name__[1:], np.random.default_rng(0), {}
-    centre, store = chance.normal(size=5), Store(Sync(method=method))
+    centre, store = chance.normal(size=5), Store(Sync(method=method, outer_momentum=0.9))
     store.contents["w"] = entry(torch.tensor(centre), {})
     for version, (worker, staleness) in enumerate(ARRIVALS, 1):
         pushed = chance.normal(size=5)
@@ -54,7 +54,7 @@ def test_each_rule_follows_its_formula(rule):
 def test_async_diloco_is_diloco_when_all_pushes_come_before_any_pull():
     centre = torch.randn(5, dtype=torch.float64, requires_grad=True)
     outer = torch.optim.SGD([centre], lr=0.7, momentum=0.9, nesterov=True)
-    store = Store(Sync(method="async_diloco"))
+    store = Store(Sync(method="async_diloco", outer_momentum=0.9))
     store.contents["w"] = entry(centre.detach(), {})
     for changes in torch.randn(4, WORKERS, 5, dtype=torch.float64):
         centre.grad = changes.mean(0)

@@ -33,6 +33,13 @@ def test_async_sgd_on_one_worker_is_the_plain_loop(tmp_path):
     assert_close(job.load(), expected)
 
 
+@pytest.mark.parametrize("method", ["diloco", "easgd"])
+def test_on_one_worker_a_method_is_its_periodic_namesake(tmp_path, method):
+    settings, parts = {"every": 3, "outer_momentum": 0.9}, (REGRESSION, OPTIMISER, TRAIN)
+    job = run(tmp_path, script(*parts), sync={"method": f"async_{method}", **settings})
+    assert_close(job.load(), locally(*parts, sync=Sync(method=method, **settings)))
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_learns_and_leaves_every_worker_with_the_centre(tmp_path, method):
     after = """

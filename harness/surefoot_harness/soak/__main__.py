@@ -17,6 +17,7 @@ from surefoot.jobs.parsing import SpecError
 from surefoot_harness import hosts
 from surefoot_harness.ray_cluster import RayCluster
 from surefoot_harness.soak.faults import (
+    CENTRE_WEIGHTS,
     FAULT_WEIGHTS,
     NETWORK_WEIGHTS,
     Faults,
@@ -79,7 +80,7 @@ class Soak:
         reported = lost | {event["worker"] for event in events if event["kind"] == "worker_left"}
         trained = {worker["id"] for worker in training(job)}
         may_lose_shards = any(event["kind"] == "shards_lost" for event in events) and (
-            self.harness.spec["shard"]["copies"] == 1 or _exposed(job, old)
+            _exposed(job, old) or (harness.spec["shard"] or {}).get("copies") == 1
         )
         excused = impact.rolls_back or may_lose_shards
         if redone and not excused and (impact.graceful or trained - old):
@@ -100,15 +101,16 @@ class Soak:
     def _check(self, job: Json) -> None:
         client = self.harness.client
         self.jobs, self.same = self.jobs + 1, self.same + (job["digest"] == self.digest)
+        exact = self.harness.spec["exact"]
         print(f"Job {self.jobs} ended with digest {job['digest']}")
-        if job["digest"] != self.digest:
+        if exact and job["digest"] != self.digest:
             self._report_problem(
                 f"Job {job['id']} ended with other weights than the undisturbed run."
             )
         if missing := set(range(STEPS)) - set(client.metrics(job, "loss")["loss"]["step"]):
             self._report_problem(f"Job {job['id']} has no loss for the steps {sorted(missing)}.")
         files = {artifact["path"] for artifact in client.artifacts(job)}
-        written = {"model.pt", *(f"step-{step}.txt" for step in range(0, STEPS, 100))}
+        written = {"model.pt", *(f"step-{step}.txt" for step in range(0, STEPS, 100) if exact)}
         if lacking := written - files:
             self._report_problem(f"Job {job['id']} lacks the output files {sorted(lacking)}.")
 
@@ -125,8 +127,11 @@ class Soak:
             redone, others = sum(c.steps_redone for c in costs), sum(c.bystanders for c in costs)
             took = f"{median(times):.1f} s, {max(times):.1f} s" if times else ""
             yield f"| `{kind}` | {len(costs)} | {redone} | {others} | {took} |"
-        yield f"\n{len(self.costs)} faults. The undisturbed run's digest is {self.digest}."
-        yield f"{self.same} of {self.jobs} jobs ended with it."
+        if self.harness.spec["exact"]:
+            yield f"\n{len(self.costs)} faults. The undisturbed run's digest is {self.digest}."
+            yield f"{self.same} of {self.jobs} jobs ended with it."
+        else:
+            yield f"\n{len(self.costs)} faults. {self.jobs} jobs counted each sample once an epoch."
         yield from self.problems
 
 
@@ -147,7 +152,14 @@ def fault_sequence(random: Random, only: list[str], weights: dict[str, int]) -> 
 def main(
     faults: int, seed: int, nodes: int, on_hosts: bool, only: list[str], overrides: list[str]
 ) -> int:
+    try:
+        spec = spec_with(overrides)
+    except SpecError as error:
+        print(f"Error: {error}")
+        return 2
     weights = FAULT_WEIGHTS | NETWORK_WEIGHTS if on_hosts else FAULT_WEIGHTS
+    if spec["params"]["asynchronous"]:
+        weights = weights | CENTRE_WEIGHTS
     if on_hosts and (lack := hosts.why_not()):
         print(f"Error: --hosts needs {lack}.")
         return 2
@@ -156,11 +168,6 @@ def main(
             f"{', '.join(sorted(FAULT_WEIGHTS))}; and with --hosts, {', '.join(NETWORK_WEIGHTS)}"
         )
         print(f"Error: no fault is called {unknown[0]}. Choose from {known}.")
-        return 2
-    try:
-        spec = spec_with(overrides)
-    except SpecError as error:
-        print(f"Error: {error}")
         return 2
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # leave no frozen node behind
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -120,6 +120,17 @@ class Faults:
         self.harness.until("a new attempt", lambda job: job["attempt"] > self.job["attempt"])
         return Impact(training(self.job), rolls_back=True)
 
+    def kill_centre(self) -> Impact:
+        """One of its servers, once each has a spare."""
+
+        def servers() -> list[Json]:
+            started = [it["data"] for it in self.harness.events() if it["kind"] == "centre_started"]
+            living = [it for it in started if alive(it["pid"])]
+            return living if living[1:] else []
+
+        _signal([self.random.choice(wait("two servers", servers))], signal.SIGKILL)
+        return Impact()
+
     def kill_controller(self) -> Impact:
         (controller,) = wait("a controller", self.harness.controllers)
         controller.kill()
@@ -233,6 +244,7 @@ FAULT_WEIGHTS = {
     **dict.fromkeys(["corrupt_checkpoint", "storage_outage", "pause"], 1),
     **dict.fromkeys(["kill_supervisor", "kill_controller"], 1),
 }
+CENTRE_WEIGHTS = {"kill_centre": 3}  # for an asynchronous job
 # With --hosts, these too.
 NETWORK_WEIGHTS = dict.fromkeys(
     ["cut_between_nodes", "cut_from_head", "cut_off_head", "cut_off_node", "lose_packets"], 2

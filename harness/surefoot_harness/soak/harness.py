@@ -29,16 +29,18 @@ _TIMEOUT = 300.0
 _SUREFOOT = [sys.executable, "-P", "-m", "surefoot_api.cli"]
 _SPEC = {
     "entrypoint": "train.py",
-    "exact": True,
     "resources": {"cpu": 1, "gpu": 0},
-    "params": {"steps": STEPS},
     "checkpoint": {"every_steps": 10, "keep": 5},
     "heartbeat_timeout": HEARTBEAT_TIMEOUT,
 }
 
 
 def spec_with(overrides: list[str]) -> Json:
-    return parse_spec(json.dumps(_SPEC), overrides).model_dump(mode="json")
+    """An asynchronous job has no digest to keep. It must still count each sample once an epoch."""
+    sync = parse_spec(json.dumps(_SPEC), overrides).sync
+    params = {"steps": STEPS, "asynchronous": sync.asynchronous}
+    spec = _SPEC | {"exact": not sync.asynchronous, "params": params}
+    return parse_spec(json.dumps(spec), overrides).model_dump(mode="json")
 
 
 class SoakFailure(Exception):

@@ -39,7 +39,13 @@ Method = Literal[
     "async_easgd",
     "async_diloco",
 ]
-_ASYNCHRONOUS_EVERY = {"async_sgd": 4, "downpour": 4, "async_easgd": 10, "async_diloco": 50}
+# Their defaults. Stale pushes act as momentum, and with DiLoCo's 0.9 on top, training diverges.
+_ASYNCHRONOUS: dict[str, dict[str, float]] = {
+    "async_sgd": {"every": 1},
+    "downpour": {"every": 1},
+    "async_easgd": {"every": 10},
+    "async_diloco": {"every": 50, "outer_momentum": 0.5},
+}
 
 
 class Sync(Section):
@@ -60,7 +66,7 @@ class Sync(Section):
 
     @property
     def asynchronous(self) -> bool:
-        return self.method in _ASYNCHRONOUS_EVERY
+        return self.method in _ASYNCHRONOUS
 
     def most_stale(self, workers: int) -> int:
         """A worker that is ten times slower sees at most 10 pushes of each other's, twice over."""
@@ -75,7 +81,7 @@ class Sync(Section):
             isinstance(value, dict)
             and (method := any_case(value.get("method", "allreduce"))) != "allreduce"
         ):
-            return {"every": _ASYNCHRONOUS_EVERY.get(str(method), 10), **value}
+            return _ASYNCHRONOUS.get(str(method), {"every": 10}) | value
         return value
 
     @model_validator(mode="after")
@@ -83,7 +89,7 @@ class Sync(Section):
         if not self.periodic and self.every != 1:
             raise ValueError("allreduce runs at every step; choose local_sgd, diloco or easgd")
         if self.staleness is not None and not self.asynchronous:
-            raise ValueError(f"staleness is for {', '.join(_ASYNCHRONOUS_EVERY)}")
+            raise ValueError(f"staleness is for {', '.join(_ASYNCHRONOUS)}")
         if self.rate is not None and self.method != "downpour":
             raise ValueError("rate is for downpour")
         return self

@@ -13,6 +13,7 @@ const TONES = new Map([
     "failed",
   ]),
   ["shards_lost", "failed"],
+  ["centre_lost", "failed"],
   ["copies_short", "queued"],
   ["copies_restored", "succeeded"],
   ...["drain", "rollback", "warning", "partition", "params_unread", "advice"].map((kind) => [

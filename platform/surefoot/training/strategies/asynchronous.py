@@ -106,6 +106,8 @@ class Asynchronous(Strategy):
     def push_if_due(self) -> None:
         if len(self._steps) >= self.leases.between_pushes:
             self._push()
+            if self.group.size == 1:  # the centre is on its node, and the result then repeats
+                self._pull()
 
     def _push(self) -> None:
         self._pull()
