@@ -9,6 +9,7 @@ import multiprocessing
 import tempfile
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", help="each as method[:every]")
     parser.add_argument("--settings", nargs="+", default=list(METHODS), choices=METHODS)
     options = parser.parse_args()
+    resource_tracker.ensure_running()  # here, as all that starts on the hosts ends with them
     for name in options.models:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,8 @@
 """The first three promises on real Ray actors, with a fault scripted at each point of a step."""
 
+import os
+import signal
+
 import pytest
 
 from surefoot.checkpoints import catalog
@@ -7,6 +10,7 @@ from surefoot_harness.ray_cluster import RayCluster, alive
 from surefoot_harness.waiting import until
 from tests.support import mlp
 from tests.support.cases import OVER_GLOO
+from tests.support.counting import assert_counted_once, counting
 from tests.support.jobs import Job, run
 from tests.support.ray_attempts import RayDriver
 
@@ -151,3 +155,21 @@ def test_each_worker_is_pinned_to_its_own_gpu_and_gives_it_back(ray, tmp_path):
         until(lambda: ray.ask("available", None, None).get("GPU") == 2)
     assert set(job.lines()) == {f"sees {gpu} SUREFOOT [2.0, 2.0]" for gpu in "01"}
     mlp.assert_matches_reference(job)
+
+
+def test_a_sharded_job_keeps_the_digest_through_a_kill(ray, tmp_path, digest):
+    with Job(tmp_path, mlp.SCRIPT, 3, [4], exact=True, shard="full", begin=ray.begin) as job:
+        job.kill(job.run_to(4).workers[0])
+        assert job.succeed().digest == digest
+    assert not job.events("rollback")
+
+
+def test_an_asynchronous_job_outlives_an_actor_of_its_centre(ray, tmp_path):
+    with Job(tmp_path, counting(), 2, [20, 40], sync="async_sgd", begin=ray.begin) as job:
+        job.run_to(20)
+        job.until(lambda _: len(job.events("centre_started")) == 2)
+        job.run_to(40)
+        os.kill(job.events("centre_started")[0].data["pid"], signal.SIGKILL)
+        job.succeed()
+    assert job.events("centre_lost") and not job.events("rollback")
+    assert_counted_once(job)

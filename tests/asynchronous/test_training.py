@@ -111,3 +111,11 @@ def test_evaluation_inside_a_loop_is_refused_by_name():
 def test_what_cannot_be_combined_is_refused_at_submission(more):
     with pytest.raises(ValidationError, match=next(iter(more))):
         JobSpec.model_validate({"entrypoint": "train.py", "sync": "async_sgd", **more})
+
+
+def test_a_sum_over_the_steps_is_not_partial_in_silence(tmp_path):
+    body = "part = 1; part += 1; total += part; parts.append(part)"
+    job = run(tmp_path, counting("total, parts = 0, []", body), 2, sync="async_sgd")
+    assert [it.message.partition(" adds to ")[2][:17] for it in job.events("warning")] == [
+        "parts, total, but"
+    ]

@@ -235,7 +235,9 @@ class Supervisor:
             self._emit(Emit("resumed", text, data={"checkpoint": restored.checkpoint}))
         if (steps := self._reached - restored.step) > 0:
             text = f"The job goes back from step {self._reached} to step {restored.step}."
-            self._emit(Emit("rollback", text, data={"steps": steps, "to": restored.step}))
+            # An asynchronous job's checkpoint may hold later steps, whose points must stay.
+            to = {} if self.machine.spec.sync.asynchronous else {"to": restored.step}
+            self._emit(Emit("rollback", text, data={"steps": steps, **to}))
             points = self._last_points.items()
             self._last_points = {name: it for name, it in points if it.step <= restored.step}
 

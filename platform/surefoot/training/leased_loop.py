@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from time import monotonic
 
-from surefoot.training import sampled_order
+from surefoot.training import loop_usage, sampled_order
 from surefoot.training.batch_scaling import BatchScaling
 from surefoot.training.comm.rounds import Call
 from surefoot.training.data.batching import Share
@@ -44,6 +44,7 @@ class LeasedSteps(Steps):
             )
         if opening is not None:
             session.before_step(opening)
+            self._warn_of_sums(loop)
         self._data, self._scaled = data, scaling
         self._first = position.step - position.loop_steps, position.epoch - position.loop_epochs
         self._starts, self._read_to = [0], 0  # of each epoch; and of a stream, in steps
@@ -64,6 +65,14 @@ class LeasedSteps(Steps):
             session.before_step(None)
         if bad := divergence.look(session.state):
             raise divergence.diverged(position, bad)
+
+    def _warn_of_sums(self, loop: OpenLoop) -> None:
+        if names := loop_usage.accumulated(loop.drawn_at):
+            self._session.warn_once(
+                f"The loop at {loop.line} adds to {', '.join(names)}, but with an asynchronous "
+                "sync each worker runs only some of the steps, and so has only a part of that. "
+                "Use step.index, step.log, or a buffer with run.merge's rule sum."
+            )
 
     def _step(self, loop: OpenLoop, strategy: Asynchronous, step: int) -> Iterator[Step]:
         session, position, data = self._session, self._session.state.position, self._data

@@ -20,6 +20,10 @@ SEVERAL_DATASETS = (
 _COUNTING = zip, itertools.zip_longest, itertools.islice
 _PASSING = map, filter, itertools.chain, itertools.takewhile, itertools.starmap
 _WRAPPERS = frozenset({enumerate, GeneratorType, *_COUNTING, *_PASSING})
+_LOADS, _STORES = (
+    {f"{verb}_{scope}" for scope in ("NAME", "FAST", "GLOBAL", "DEREF")}
+    for verb in ("LOAD", "STORE")
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,19 @@ def has_been_left(drawn_at: Instruction, trained: bool) -> bool:
     offsets = [frame.f_lasti for frame in script_frames() if frame.f_code is drawn_at.code]
     side_by_side = drawn_at.offset in offsets and not trained  # as `zip` draws
     return not side_by_side and not any(offset in body for offset in offsets)
+
+
+def accumulated(drawn_at: Instruction) -> list[str]:
+    """The variables that the loop's body adds or appends to, and never sets afresh."""
+    offsets = drawn_at.draws_for or ()
+    body = [it for it in dis.get_instructions(drawn_at.code) if it.offset in offsets]
+    added, assigned = set[str](), set[str]()
+    for first, second in itertools.pairwise(body):
+        if second.opname in _STORES:
+            (added if first.argrepr in ("+=", "-=") else assigned).add(second.argval)
+        elif first.opname in _LOADS and second.argval in ("append", "extend"):
+            added.add(first.argval)
+    return sorted(added - assigned)
 
 
 def refuse_outer_counts(loop: object, made_at: Instruction, line: str) -> None:

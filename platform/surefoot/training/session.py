@@ -49,6 +49,7 @@ class Session:
 
     def __init__(self, config: Config, group: WorkerGroup, progress: Progress) -> None:
         self.config = config
+        self._warnings: set[str] = set()
         self.group = group
         self.progress = progress
         self.state = TrainingState(config.device)
@@ -196,6 +197,11 @@ class Session:
 
     def event(self, kind: str, text: str) -> None:
         print(text, file=sys.stderr)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.event("warning", text)
 
     @property
     def leading(self) -> bool:
