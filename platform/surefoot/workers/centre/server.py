@@ -7,6 +7,8 @@ import threading
 from contextlib import closing, suppress
 from typing import Any
 
+import torch
+
 from surefoot.protocol import centre as c
 from surefoot.training.asynchronous.store import Contents, Pushed, Store
 from surefoot.workers.centre.wire import Connection
@@ -28,6 +30,7 @@ class Server:
 
     def run(self) -> None:
         """The supervisor's orders are carried out in their order."""
+        torch.set_num_threads(1)  # more would spin between pushes, on the workers' cores
         self._channel.handlers |= dict.fromkeys(_ORDERS, self._orders.put)
         threading.Thread(target=self._accept, name="surefoot-centre", daemon=True).start()
         self._channel.send(c.Serving(self._listener.getsockname()))
