@@ -64,7 +64,9 @@ def test_a_lost_server_is_replaced_and_losing_all_goes_back_to_a_checkpoint(tmp_
 @pytest.mark.parametrize("method", ["downpour", "async_easgd", "async_diloco"])
 def test_each_sample_counts_once_through_upsets(tmp_path, method):
     spec = {"sync": {"method": method, "every": 3}, "checkpoint": {"every_steps": 7}}
-    assert_counted_once(disturbed(tmp_path, counting(), 60, **spec))
+    # So many steps follow the kill that its victim is sure to lease some.
+    text = counting().replace("epochs=6", "epochs=20")
+    assert_counted_once(disturbed(tmp_path, text, 60, **spec), 20)
 
 
 STALLING = """
@@ -76,26 +78,26 @@ def stall():
 
 
 def test_a_stalled_worker_delays_nobody_and_its_stale_steps_are_leased_again(tmp_path):
-    text = counting(STALLING, "stall()").replace("epochs=6", "epochs=12")
+    text = counting(STALLING, "stall()").replace("epochs=6", "epochs=20")
     with Job(tmp_path, text, 2, sync=SYNC | {"staleness": 6}) as job:
         job.until(lambda _: len(job.metric("loss")) >= 100)
         (job.marks / "go").touch()
         job.succeed()
     assert "past sync.staleness of 6" in job.events("warning")[0].message
     assert not job.events("worker_lost")
-    assert_counted_once(job, 12)
+    assert_counted_once(job, 20)
 
 
 def test_a_frozen_worker_delays_nobody(tmp_path):
     freeze = "step.index > 8 and once('frozen') and os.kill(os.getpid(), signal.SIGSTOP)"
-    text = counting(in_step=freeze).replace("epochs=6", "epochs=12")
+    text = counting(in_step=freeze).replace("epochs=6", "epochs=20")
     with Job(tmp_path, text, 2, sync=SYNC, heartbeat_timeout=100) as job:
         job.until(lambda _: len(job.metric("loss")) >= 100)
         assert not job.events("worker_lost")
         for worker in job.report.workers:
             os.kill(worker.pid, signal.SIGCONT)
         job.succeed()
-    assert_counted_once(job, 12)
+    assert_counted_once(job, 20)
 
 
 def test_another_job_starts_from_the_centre(tmp_path):
