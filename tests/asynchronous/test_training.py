@@ -119,3 +119,29 @@ def test_a_sum_over_the_steps_is_not_partial_in_silence(tmp_path):
     assert [it.message.partition(" adds to ")[2][:17] for it in job.events("warning")] == [
         "parts, total, but"
     ]
+
+
+@pytest.mark.parametrize("method", ["downpour", "async_diloco"])
+def test_a_scaler_a_frozen_layer_compression_and_the_best_checkpoint(tmp_path, method):
+    before = """
+    model[0].requires_grad_(False)
+    frozen, scaler = model[0].weight.clone(), torch.amp.GradScaler(device.type)
+    run.track(scaler=scaler)
+    first = score()
+    """
+    after = "run.log(score=score()); assert score() < first and model[0].weight.equal(frozen)"
+    text = counting(before, after=after).replace("(model))", "(model, scaler=scaler))")
+    text = text.replace("opt.step()", "scaler.step(opt); scaler.update()")
+    best = {"keep_best": {"metric": "score", "goal": "minimize"}}
+    sync = {"method": method, "every": 2}
+    job = run(tmp_path, text, 2, sync=sync, compress="bf16", checkpoint=best)
+    assert_counted_once(job)
+    assert job.storage.read("best.json")
+
+
+def test_a_worker_ten_times_slower_takes_part_by_default(tmp_path):
+    pace = "time.sleep(0.1 if slow else 0.01); step.log(slow=float(slow))"
+    text = counting("slow = once('slow')", pace).replace("epochs=6", "epochs=12")
+    job = run(tmp_path, text, 3, sync={"method": "async_sgd", "every": 4})
+    assert_counted_once(job, 12)
+    assert any(job.metric("slow").values()) and not job.events("warning"), job.story()
