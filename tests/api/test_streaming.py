@@ -103,7 +103,9 @@ def test_a_stream_does_not_outlive_its_token(api):
         assert list(messages) == []
 
 
-@pytest.mark.parametrize(("job", "position", "status"), [("x", "0-0-0", 404), ("train", "9", 422)])
+@pytest.mark.parametrize(
+    ("job", "position", "status"), [("no-such-job", "0-0-0", 404), ("train", "9", 422)]
+)
 def test_a_bad_request_is_refused_before_the_stream_starts(api, job, position, status):
     api.submit()
     response = api.http.get(f"/jobs/{job}/stream", headers={"Last-Event-ID": position})
