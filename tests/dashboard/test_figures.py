@@ -139,7 +139,7 @@ def test_a_job_shows_its_gpus_its_nodes_and_a_drain(site, page, visit):
 
 
 def test_a_sharded_job_shows_what_each_worker_holds_and_warns_of_missing_copies(site, page, visit):
-    job = running(site, shard="full", workers=3)
+    job = running(site, shard="full")
 
     def report(short):
         usage = {"shards": 7, "shard_bytes": 3 << 30, "short_shards": short}
