@@ -41,7 +41,6 @@ class Job:
         self.random = RandomState()
         self.has_trainer = False
         self.on_first_lead: Callable[[], None] | None = None
-        self._warned: set[str] = set()
 
     def is_leader(self) -> bool:
         """The others wait here until `end_block`, and one stands in if the leader dies."""
@@ -92,15 +91,10 @@ class Job:
         }
         self.run.log(**numbers)
 
-    def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.session.event("warning", text)
-
     def check_folder(self, setting: str, folder: Any) -> None:
         own, path = self.session.state.variables.folder, Path(folder).resolve()
         if own != "\0" and not path.is_relative_to(own):
-            self.warn_once(
+            self.session.warn_once(
                 f"{setting} is {folder}, so what is saved there is not kept with the job, and "
                 "every node must share it. To download it, use a relative path or "
                 "SUREFOOT_CHECKPOINT_DIR."

@@ -192,7 +192,7 @@ class TrainingLoop:
         known.wait = min(2 * known.wait or 1, _LONGEST_WAIT)
         known.one_by_one_until = self.step.index + known.wait
         if known.wait == 4:  # and so it is more than a value that the first step sets up
-            self._job.warn_once(
+            self._job.session.warn_once(
                 f"A step's micro-batches run one after another, since {why}. The result is right, "
                 "but more workers do not make it faster."
             )

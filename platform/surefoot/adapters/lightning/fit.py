@@ -171,7 +171,7 @@ class Fit:
             )
         self._batch_by_batch = True
         if self._accumulate > 1:
-            self._job.warn_once(
+            self._job.session.warn_once(
                 f"A step's batches run one after another, since a hook changes {what} between "
                 "them. The result is right, but only trainer.devices workers make it faster."
             )
